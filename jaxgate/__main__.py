@@ -1,0 +1,5 @@
+import sys
+
+from jaxgate.cli import main
+
+sys.exit(main())

@@ -1,0 +1,204 @@
+"""The typed settings of a run. `docs/training.md` explains each key."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+MAX_SEEDS = 10_000
+
+
+def _refuse_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number, not true or false")
+    return value
+
+
+Number = Annotated[float, BeforeValidator(_refuse_boolean)]
+Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
+Count = Annotated[Integer, Field(ge=1)]
+Positive = Annotated[Number, Field(gt=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
+Activation = Literal["none", "relu", "quotient"]
+
+
+def _expand_count(seeds: Any) -> Any:
+    if isinstance(seeds, list | tuple):
+        return seeds
+    if type(seeds) is not int or not 1 <= seeds <= MAX_SEEDS:
+        raise ValueError(f"expected a count from 1 to {MAX_SEEDS}, or a list such as [0, 1, 2]")
+    return tuple(range(seeds))
+
+
+def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError("expected at least one seed, and no seed twice")
+    return seeds
+
+
+Seeds = Annotated[tuple[Seed, ...], BeforeValidator(_expand_count), AfterValidator(_distinct)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class DataConfig(Section):
+    source: str = "digits"
+    validation_fraction: Fraction = 0.1
+    test_fraction: Annotated[Fraction, Field(gt=0)] = 0.2
+    split_seed: Seed = 0
+    train_limit: Count | None = None
+    test_limit: Count | None = None
+    image_size: Annotated[Count, Field(le=4096)] | None = None
+    channels: Literal[1, 3] | None = None
+    crop_fraction: Annotated[Positive, Field(le=1)] = 1.0
+    layout: Literal["NHWC", "NCHW"] | None = None
+    mean: tuple[Number, ...] | None = None
+    std: tuple[Positive, ...] | None = None
+    crop_padding: Annotated[Integer, Field(ge=0)] = 0
+    flip: bool = False
+    stream: bool = False
+    random_resized_crop: bool = False
+    mix_source: str | None = None
+    mix_ratio: NonNegative = 0.0
+    max_unpacked_gb: Positive = 16.0
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.mix_ratio and not self.mix_source:
+            raise ValueError("mix_ratio needs mix_source, the data to mix in")
+        if self.mix_ratio and self.stream:
+            raise ValueError("mix_ratio cannot be used with stream")
+        if self.random_resized_crop and not self.stream:
+            raise ValueError("random_resized_crop reads full-size images, so it needs stream = true")
+        return self
+
+
+class ModelConfig(Section):
+    """None means: whatever the name and the block imply."""
+
+    name: str = "resnet20"
+    norm: str = "bn"
+    attention: str | None = None
+    block: str = "residual"
+    options: dict[str, Any] = Field(default_factory=dict)
+
+    width: Count | None = None
+    bottleneck: bool | None = None
+    groups: Count | None = None
+    group_width: Count | None = None
+    shortcut: Literal["pad", "conv1x1", "conv3x3"] | None = None
+    init: Literal["he", "he_all", "torch"] = "he"
+
+    alpha: Annotated[Number, Field(gt=1)] = 1.8
+    stem_activation: Activation | None = None
+    shortcut_activation: Activation | None = None
+    branch_activation: Activation | None = None
+    output_activation: Activation | None = None
+    combine: Literal["add", "multiply"] | None = None
+
+    norm_momentum: Fraction = 0.9
+    norm_groups: Count | None = None
+    norm_scale_init: Number = 1.0
+    stats_group_size: Count | None = None
+    noise_scale: Number = 1.0
+    noise_shift: Number = 0.0
+
+    frozen_gate: bool = False
+    gate_operator: Literal["linear", "identity", "dense"] = "linear"
+    gate_position: Literal["scale", "bias", "both"] = "scale"
+    gate_activation: Literal["sigmoid", "tanh", "relu", "softmax"] = "sigmoid"
+    gate_scale_init: Number = 0.0
+    gate_bias_init: Number = -1.0
+
+    attention_residual: Literal["none", "plain", "weighted"] | None = None
+    attention_control: Literal["identity", "uniform"] | None = None
+    attention_scaled: bool | None = None
+    num_heads: Count = 8
+    reduction: Count = 16
+
+
+class TrainConfig(Section):
+    epochs: Count = 10
+    batch_size: Count = 128
+    eval_batch_size: Count | None = None
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    label_smoothing: Fraction = 0.0
+    fast_paths: bool = True
+
+
+class OptimizerConfig(Section):
+    name: Literal["sgd", "adam", "adamw"] = "sgd"
+    learning_rate: Positive = 0.1
+    momentum: Fraction = 0.9
+    nesterov: bool = False
+    weight_decay: NonNegative = 1e-4
+    decay_on: Literal["all", "kernels"] = "all"
+    schedule: Literal["constant", "step", "cosine"] = "cosine"
+    milestones: tuple[Positive, ...] = (0.5, 0.75)
+    step_factor: Positive = 0.1
+    warmup_epochs: NonNegative = 0.0
+
+
+class PretrainedConfig(Section):
+    run: str | None = None
+    seed: Seed = 0
+    keep_head: bool = False
+
+
+class MeshConfig(Section):
+    seed: Count | None = None
+    data: Count | None = None
+    seeds_per_device: Count | None = None
+
+
+class CheckpointConfig(Section):
+    every_seconds: Positive = 60.0
+    every_steps: Count | None = None
+    keep: Annotated[Count, Field(ge=2)] = 2
+
+
+class ProbeConfig(Section):
+    gates: bool = False
+    noise: bool = False
+    noise_batch_sizes: Annotated[tuple[Annotated[Count, Field(ge=2)], ...], Field(min_length=1)] = (8, 32)
+    noise_draws: Annotated[Count, Field(ge=2)] = 8
+    noise_examples: Count = 4
+
+
+class LogConfig(Section):
+    tensorboard: bool = False
+
+
+class Config(Section):
+    description: str = ""
+    seeds: Seeds = (0,)
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    pretrained: PretrainedConfig = PretrainedConfig()
+    mesh: MeshConfig = MeshConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    probes: ProbeConfig = ProbeConfig()
+    log: LogConfig = LogConfig()
+
+    @property
+    def foreign_per_batch(self) -> int:
+        """Images from `data.mix_source` that join each batch."""
+        return round(self.data.mix_ratio * self.train.batch_size)
+
+    @property
+    def images_per_batch(self) -> int:
+        return self.train.batch_size + self.foreign_per_batch
+
+    @model_validator(mode="after")
+    def _groups_fill_batch(self) -> Self:
+        size = self.model.stats_group_size
+        if size and self.images_per_batch % size:
+            raise ValueError(
+                f"model.stats_group_size={size} does not divide the batch of {self.images_per_batch}"
+            )
+        return self

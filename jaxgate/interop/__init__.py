@@ -1,0 +1,1 @@
+from jaxgate.interop.torch_names import from_torch

@@ -1,0 +1,25 @@
+"""Flax linen layers. They import jax, flax and chex, and nothing else of jaxgate."""
+
+from jaxgate.layers.attention import MultiHeadAttention, SelfAttention
+from jaxgate.layers.batch_norm import BatchNorm
+from jaxgate.layers.block import ResidualBlock
+from jaxgate.layers.cbam import CBAM
+from jaxgate.layers.gated_norms import GatedGroupNorm, GatedLayerNorm
+from jaxgate.layers.iebn import IEBN
+from jaxgate.layers.quotient import QuotientBlock
+from jaxgate.layers.quotient_activation import quotient_activation
+from jaxgate.layers.squeeze_excite import SqueezeExcite
+
+__all__ = [
+    "CBAM",
+    "IEBN",
+    "BatchNorm",
+    "GatedGroupNorm",
+    "GatedLayerNorm",
+    "MultiHeadAttention",
+    "QuotientBlock",
+    "ResidualBlock",
+    "SelfAttention",
+    "SqueezeExcite",
+    "quotient_activation",
+]

@@ -1,0 +1,46 @@
+"""softmax(Q K^T) V, a piece of the score matrices at a time.
+
+Arrays are [batch, heads, positions, head size], and queries arrive already scaled.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgate.layers import _fast, _fast_attention
+
+_SCORES_PER_BLOCK = 2**25
+_MIN_BLOCKS = 4
+
+
+def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    if not _fast.enabled():
+        return lax.platform_dependent(query, key, value, cpu=by_image, default=by_query_block)
+    cuda = _fast_attention.fused if _fast_attention.fused_applies(query) else by_query_block
+    return lax.platform_dependent(
+        query, key, value, cpu=_fast_attention.by_tile, cuda=cuda, default=by_query_block
+    )
+
+
+def _dense(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    wide = jnp.float64 if query.dtype == jnp.float64 else jnp.float32
+    scores = jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=wide)
+    return jnp.einsum("...qk,...kd->...qd", jax.nn.softmax(scores).astype(value.dtype), value)
+
+
+_recomputed = jax.checkpoint(_dense, prevent_cse=False)
+
+
+def by_image(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """One image's scores stay in a CPU's cache."""
+    return lax.map(lambda image: _recomputed(*image), (query, key, value))
+
+
+def by_query_block(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """The batch axis stays whole, so it keeps its sharding and fills an accelerator."""
+    batch, heads, positions, size = query.shape
+    rows = max(1, min(_SCORES_PER_BLOCK // (batch * heads * positions), positions // _MIN_BLOCKS))
+    padded = jnp.pad(query, [(0, 0), (0, 0), (0, -positions % rows), (0, 0)])
+    blocks = jnp.moveaxis(padded.reshape(batch, heads, -1, rows, size), 2, 0)
+    attended = lax.map(lambda block: _recomputed(block, key, value), blocks)
+    return jnp.moveaxis(attended, 0, 2).reshape(batch, heads, -1, size)[:, :, :positions]

@@ -1,0 +1,74 @@
+"""Attention kernels for training: tiles with a hand-written backward pass on CPU, cuDNN on GPUs."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgate.layers import _fast
+
+_SCORES_PER_TILE = 2**20
+
+
+def by_tile(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """Works on as many heads at once as fit the cache, and never on the whole batch."""
+    batch, heads, positions, size = query.shape
+    limit = min(_SCORES_PER_TILE // positions**2, batch * heads // 2)
+    per_tile = _fast.largest_divisor(batch * heads, limit)
+    wide = jnp.float64 if query.dtype == jnp.float64 else jnp.float32
+    tiles = [a.reshape(-1, per_tile, positions, size).astype(wide) for a in (query, key, value)]
+    return _tiled(*tiles).reshape(query.shape).astype(value.dtype)
+
+
+def _pairs(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum("hqd,hkd->hqk", a, b)
+
+
+def _per_key(weights: jax.Array, a: jax.Array) -> jax.Array:
+    # Written so that XLA transposes the thin operand and not the scores.
+    return (a.swapaxes(1, 2) @ weights).swapaxes(1, 2)
+
+
+def _tile_forward(tile: Any) -> tuple[jax.Array, jax.Array]:
+    query, key, value = tile
+    scores = _pairs(query, key)
+    peak = scores.max(-1, keepdims=True)
+    weights = jnp.exp(scores - peak)
+    total = weights.sum(-1, keepdims=True)
+    return weights @ value / total, peak + jnp.log(total)
+
+
+def _tile_backward(tile: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    query, key, value, output, log_total, grad = tile
+    weights = jnp.exp(_pairs(query, key) - log_total)
+    score_grad = weights * (_pairs(grad, value) - (grad * output).sum(-1, keepdims=True))
+    return score_grad @ key, _per_key(score_grad, query), _per_key(weights, grad)
+
+
+def _forward(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Any]:
+    output, log_total = lax.map(_tile_forward, (query, key, value))
+    return output, (query, key, value, output, log_total)
+
+
+@jax.custom_vjp
+def _tiled(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    return _forward(query, key, value)[0]
+
+
+_tiled.defvjp(_forward, lambda saved, grad: lax.map(_tile_backward, (*saved, grad)))
+
+
+def fused_applies(query: jax.Array) -> bool:
+    """cuDNN's limits: Ampere or later, half precision, heads of 8 to 128 in eights, an even length."""
+    *_, positions, size = query.shape
+    if query.dtype not in (jnp.bfloat16, jnp.float16) or size % 8 or size > 128 or positions % 2:
+        return False
+    device = jax.local_devices()[0]
+    return "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
+
+
+def fused(query: jax.Array, key: jax.Array, value: jax.Array, implementation: Any = "cudnn") -> jax.Array:
+    query, key, value = (a.swapaxes(1, 2) for a in (query, key, value))
+    output = jax.nn.dot_product_attention(query, key, value, scale=1.0, implementation=implementation)
+    return output.swapaxes(1, 2)
