@@ -1,0 +1,34 @@
+"""SVHN's cropped digits, in MATLAB files. The `extra` split is not used."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+
+from jaxgate.data.source import Part, Source, check_size
+from jaxgate.errors import InputError
+
+
+def is_split(name: str) -> bool:
+    return name.lower() in ("train_32x32.mat", "test_32x32.mat")
+
+
+def _read_part(path: Path, limit: float) -> Part:
+    from scipy import io  # slow to import
+
+    try:
+        check_size(path, sum(math.prod(shape) for _, shape, _ in io.whosmat(path)), limit)
+        content = io.loadmat(path, variable_names=("X", "y"))
+        images, labels = content["X"].transpose(3, 0, 1, 2), content["y"].ravel().astype(np.int64)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} is not an SVHN file with X and y: {error}") from error
+    if images.dtype != np.uint8:
+        raise InputError(f"{path} holds {images.dtype} pixels, where SVHN has uint8")
+    return Part(np.ascontiguousarray(images), np.where(labels == 10, 0, labels))  # 10 means the digit 0
+
+
+def read(entries: list[Path], limit: float) -> Source:
+    files = [entry for entry in entries if is_split(entry.name)]
+    return Source({file.name.lower().partition("_")[0]: _read_part(file, limit) for file in files})

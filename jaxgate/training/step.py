@@ -1,0 +1,112 @@
+"""The training and evaluation steps for one seed, as pure functions."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from jaxgate.layers._fast import fast_paths as use_fast_paths
+from jaxgate.layers.moments import at_least_float32
+from jaxgate.models import Backbone
+from jaxgate.training.state import TrainState, seed_key
+
+Batch = Mapping[str, jax.Array]
+Metrics = dict[str, jax.Array]
+TrainStep = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
+
+
+def score(logits: jax.Array, labels: jax.Array, label_smoothing: float = 0.0) -> Metrics:
+    """Sums over the examples that have a label. A label of -1 counts for nothing."""
+    chex.assert_shape(logits, (len(labels), None))
+    logits, counted = at_least_float32(logits), labels >= 0
+    targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), label_smoothing)
+    right = (logits.argmax(-1) == labels) & jnp.isfinite(logits).all(-1)
+    return {
+        "loss": jnp.where(counted, optax.softmax_cross_entropy(logits, targets), 0).sum(),
+        "correct": right.sum(dtype=jnp.float32),
+        "examples": counted.sum(dtype=jnp.float32),
+    }
+
+
+def _statistics_guard(axis_name: str | None) -> Callable[..., Any]:
+    def guard(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        if axis_name and isinstance(layer, nn.BatchNorm) and layer.axis_name is None:
+            raise ValueError(
+                f"{'/'.join(layer.path)} needs axis_name={axis_name!r}, or each device would keep its own "
+                "batch_stats. For per-device statistics set stats_group_size as well."
+            )
+        return method(*args, **kwargs)
+
+    return guard
+
+
+def make_train_step(
+    model: nn.Module,
+    optimizer: optax.GradientTransformation,
+    *,
+    augment: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
+    label_smoothing: float = 0.0,
+    axis_name: str | None = None,
+    fast_paths: bool = True,
+) -> TrainStep:
+    """Returns `step(state, {"image": ..., "label": ...}) -> (state, {"loss": ..., "accuracy": ...})`.
+
+    Args:
+      model: any module with `__call__(x, *, train)` that returns logits.
+      augment: maps images, and one random key for each, to the network's input.
+      axis_name: the batch axis of your `pmap` or `shard_map`. Leave it None under `jit`, shardings or not.
+      fast_paths: use the faster reverse-mode kernels. Turn them off to take a `jvp` through the step, or
+        where `jit` shards the batch over CPU devices.
+    """
+    if axis_name is not None and isinstance(model, Backbone):
+        model = model.clone(axis_name=axis_name)
+
+    def device_mean(tree: Any) -> Any:
+        return tree if axis_name is None else lax.pmean(tree, axis_name)
+
+    def step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        images, labels = batch["image"], batch["label"]
+        chex.assert_rank(labels, 1)
+        chex.assert_equal_shape_prefix([images, labels], 1)
+        device = 0 if axis_name is None else lax.axis_index(axis_name)
+        augment_key, model_key = jax.random.split(jax.random.fold_in(seed_key(state.seed), state.step))
+        if augment is not None:
+            positions = device * len(labels) + jnp.arange(len(labels))
+            images = augment(images, jax.vmap(jax.random.fold_in, (None, 0))(augment_key, positions))
+        # Flax serves any stream that it is not given from "params".
+        rngs = dict(zip(("params", "dropout"), jax.random.split(jax.random.fold_in(model_key, device)), strict=True))
+
+        def objective(params: Any) -> tuple[jax.Array, Any]:
+            mutable = [name for name in state.variables if name != "params"]
+            with use_fast_paths(fast_paths), nn.intercept_methods(_statistics_guard(axis_name)):
+                logits, updated = model.apply(
+                    state.variables | {"params": params}, images, train=True, mutable=mutable, rngs=rngs
+                )
+            sums = device_mean(score(logits, labels, label_smoothing))
+            return sums["loss"] / sums["examples"], (sums["correct"] / sums["examples"], dict(updated))
+
+        (loss, (accuracy, updated)), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
+        # shard_map has already combined the gradients, and this changes nothing; pmap has not.
+        updates, opt_state = optimizer.update(device_mean(grads), state.opt_state, state.params)
+        params = optax.apply_updates(state.params, optax.tree.scale(state.rate_scale, updates))
+        state = state.replace(step=state.step + 1, opt_state=opt_state).with_variables(updated | {"params": params})
+        return state, {"loss": loss, "accuracy": accuracy}
+
+    return step
+
+
+def make_eval_step(
+    model: nn.Module, normalise: Callable[[jax.Array], jax.Array], fast_paths: bool = True
+) -> Callable[[Any, Batch], Metrics]:
+    def evaluate(variables: Any, batch: Batch) -> Metrics:
+        with use_fast_paths(fast_paths):
+            logits: Any = model.apply(variables, normalise(batch["image"]), train=False)
+        return score(logits, batch["label"])
+
+    return evaluate
