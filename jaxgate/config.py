@@ -23,6 +23,14 @@ Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
 Activation = Literal["none", "relu", "quotient"]
 
 
+def _none_by_name(value: Any) -> Any:
+    """TOML has no null, and a config must be able to undo a number that its base sets."""
+    return None if value == "none" else value
+
+
+OptionalCount = Annotated[Count | None, BeforeValidator(_none_by_name)]
+
+
 def _expand_count(seeds: Any) -> Any:
     if isinstance(seeds, list | tuple):
         return seeds
@@ -49,8 +57,8 @@ class DataConfig(Section):
     validation_fraction: Fraction = 0.1
     test_fraction: Annotated[Fraction, Field(gt=0)] = 0.2
     split_seed: Seed = 0
-    train_limit: Count | None = None
-    test_limit: Count | None = None
+    train_limit: OptionalCount = None
+    test_limit: OptionalCount = None
     image_size: Annotated[Count, Field(le=4096)] | None = None
     channels: Literal[1, 3] | None = None
     crop_fraction: Annotated[Positive, Field(le=1)] = 1.0
@@ -85,10 +93,10 @@ class ModelConfig(Section):
     block: str = "residual"
     options: dict[str, Any] = Field(default_factory=dict)
 
-    width: Count | None = None
+    width: OptionalCount = None
     bottleneck: bool | None = None
-    groups: Count | None = None
-    group_width: Count | None = None
+    groups: OptionalCount = None
+    group_width: OptionalCount = None
     shortcut: Literal["pad", "conv1x1", "conv3x3"] | None = None
     init: Literal["he", "he_all", "torch"] = "he"
 
@@ -100,9 +108,9 @@ class ModelConfig(Section):
     combine: Literal["add", "multiply"] | None = None
 
     norm_momentum: Fraction = 0.9
-    norm_groups: Count | None = None
+    norm_groups: OptionalCount = None
     norm_scale_init: Number = 1.0
-    stats_group_size: Count | None = None
+    stats_group_size: OptionalCount = None
     noise_scale: Number = 1.0
     noise_shift: Number = 0.0
 
@@ -123,7 +131,7 @@ class ModelConfig(Section):
 class TrainConfig(Section):
     epochs: Count = 10
     batch_size: Count = 128
-    eval_batch_size: Count | None = None
+    eval_batch_size: OptionalCount = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     label_smoothing: Fraction = 0.0
     fast_paths: bool = True
@@ -149,14 +157,14 @@ class PretrainedConfig(Section):
 
 
 class MeshConfig(Section):
-    seed: Count | None = None
-    data: Count | None = None
-    seeds_per_device: Count | None = None
+    seed: OptionalCount = None
+    data: OptionalCount = None
+    seeds_per_device: OptionalCount = None
 
 
 class CheckpointConfig(Section):
     every_seconds: Positive = 60.0
-    every_steps: Count | None = None
+    every_steps: OptionalCount = None
     keep: Annotated[Count, Field(ge=2)] = 2
 
 

@@ -33,7 +33,9 @@ def _locate(name: str | Path, beside: Path) -> Path:
     stem = str(name).removesuffix(".toml")
     if stem in bundled:
         return bundled[stem]
-    raise InputError(f"{str(name)!r} is neither a config file nor a bundled name. {suggestion(stem, bundled)}")
+    raise InputError(
+        f"{str(name)!r} is neither a config file nor a bundled name. {suggestion(stem, bundled)}"
+    )
 
 
 def read_text(path: Path) -> str:
@@ -81,6 +83,14 @@ def flatten(document: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _reference(factory: Any) -> str:
+    """A class or function given from Python, under the name by which a stored run finds it again."""
+    name = getattr(factory, "__qualname__", "<unnamed>")
+    if not name.isidentifier():
+        raise InputError(f"{factory!r} must be a class or function at the top level of a module")
+    return f"{factory.__module__}:{name}"
+
+
 def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `base` with `changes`, whose keys may be dotted, laid over it."""
     merged = dict(base)
@@ -90,7 +100,7 @@ def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]
         if dot or isinstance(value, Mapping):
             below = merged[head] if isinstance(merged.get(head), Mapping) else {}
             value = merge(below, {rest: value} if dot else value)
-        merged[head] = value
+        merged[head] = _reference(value) if callable(value) else value
     return merged
 
 

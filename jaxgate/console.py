@@ -25,4 +25,6 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     for row in rows:
         table.add_row(*map(str, row))
     # In a file or a pipe, each row stays on one line.
-    Console(markup=False, emoji=False, highlight=False, width=None if output.is_terminal else 1000).print(table)
+    Console(markup=False, emoji=False, highlight=False, width=None if output.is_terminal else 1000).print(
+        table
+    )

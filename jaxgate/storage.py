@@ -75,5 +75,7 @@ def read_record(path: Location) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged, or was not written by jaxgate") from error
     if version > FORMAT:
-        raise InputError(f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade jaxgate")
+        raise InputError(
+            f"{path} has format {version}, and this release reads up to {FORMAT}: upgrade jaxgate"
+        )
     return record

@@ -54,7 +54,9 @@ def to_unit_or_bytes(images: np.ndarray, scale: float, name: str) -> np.ndarray:
         return images
     unit = images.astype(np.float32) / np.float32(scale)
     if not np.isfinite(unit).all():
-        raise InputError(f"{name} holds NaN or infinity, first in image {np.argwhere(~np.isfinite(unit))[0, 0]}")
+        raise InputError(
+            f"{name} holds NaN or infinity, first in image {np.argwhere(~np.isfinite(unit))[0, 0]}"
+        )
     pixels = np.rint(unit * 255).clip(0, 255)
     return pixels.astype(np.uint8) if np.abs(unit * 255 - pixels).max() < 1e-3 else unit
 
@@ -64,7 +66,9 @@ def _labels(labels: np.ndarray, name: str) -> np.ndarray:
         labels = labels[:, 0]
     if labels.ndim == 2 and labels.dtype.kind in "buif":
         if not (np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all()):
-            raise InputError(f"{name} has rows that are not one-hot: soft or multiple labels name no one class")
+            raise InputError(
+                f"{name} has rows that are not one-hot: soft or multiple labels name no one class"
+            )
         return labels.argmax(1)
     if labels.ndim != 1:
         raise InputError(f"{name} must have shape (N,), (N, 1) or (N, classes); got {labels.shape}")
@@ -97,7 +101,9 @@ def load_npz(path: Path, limit: float) -> dict[str, np.ndarray]:
     except InputError:
         raise
     except Exception as error:
-        cause = "it holds Python objects, which are never unpickled" if "allow_pickle" in str(error) else error
+        cause = (
+            "it holds Python objects, which are never unpickled" if "allow_pickle" in str(error) else error
+        )
         raise InputError(f"cannot read {path} as .npz: {cause}") from error
 
 
@@ -113,7 +119,9 @@ def read_npz(path: Path, layout: str | None, limit: float) -> Source:
             if images.dtype != np.uint8:
                 scale = scale or full_scale(images)
                 if (full_scale(images) > scale and images.max() > 8 * scale) or images.max() <= 1 < scale:
-                    raise InputError(f"{x} in {path} reaches {images.max():g}: not the training images' scale")
+                    raise InputError(
+                        f"{x} in {path} reaches {images.max():g}: not the training images' scale"
+                    )
             pixels = images if images.dtype == np.uint8 else to_unit_or_bytes(images, scale or 1, x)
             parts[split] = Part(pixels, _labels(arrays[y], f"{y} in {path}"))
     if not parts:

@@ -34,7 +34,12 @@ class _DataOnly(pickle.Unpickler):
     """Builds containers, numbers and bytes. It imports nothing that the file names."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype"):
+        if module.partition(".")[0] == "numpy" and name in (
+            "_reconstruct",
+            "_frombuffer",
+            "ndarray",
+            "dtype",
+        ):
             return _Inert
         if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes in old protocols
             return lambda text, _: text.encode("latin-1")
@@ -90,5 +95,7 @@ def read(entries: list[Path]) -> Source:
         paths = [path for path in paths if path.suffix == ".bin"] or paths  # never both layouts at once
         if paths:
             pixels, labels = (np.concatenate(column) for column in zip(*map(_read_batch, paths), strict=True))
-            parts[split] = Part(np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)), labels)
+            parts[split] = Part(
+                np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)), labels
+            )
     return Source(parts, _class_names(files))

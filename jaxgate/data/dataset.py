@@ -79,7 +79,12 @@ class Dataset:
 
     def describe(self) -> dict[str, Any]:
         """What a resumed run must find unchanged."""
-        splits = {"train": self.train, "validation": self.validation, "test": self.test, "foreign": self.foreign}
+        splits = {
+            "train": self.train,
+            "validation": self.validation,
+            "test": self.test,
+            "foreign": self.foreign,
+        }
         return {
             name: {"examples": len(split), "fingerprint": split.fingerprint}
             for name, split in splits.items()

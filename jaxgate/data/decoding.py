@@ -94,7 +94,12 @@ def to_shape(images: np.ndarray | Encoded, shape: Shape, config: DataConfig) -> 
         return LazyImages(images, shape, config.crop_fraction)
     check_size(config.source, len(images) * np.prod(shape, dtype=float), config.max_unpacked_gb * 1e9)
     if isinstance(images, np.ndarray):
-        key = [sha256(np.ascontiguousarray(images).data).hexdigest(), images.shape, shape, config.crop_fraction]
+        key = [
+            sha256(np.ascontiguousarray(images).data).hexdigest(),
+            images.shape,
+            shape,
+            config.crop_fraction,
+        ]
         return cached_array(key, lambda: reshape_arrays(images, shape, config.crop_fraction))
 
     def decode_all() -> np.ndarray:

@@ -48,7 +48,9 @@ def _class_names(source: Source, where: str) -> tuple[str, ...]:
     for name, part in source.parts.items():
         outside = part.labels[(part.labels < 0) | (part.labels >= count)]
         if outside.size:
-            raise InputError(f"{where}: {name} has the label {outside[0]}, outside the classes 0 to {count - 1}")
+            raise InputError(
+                f"{where}: {name} has the label {outside[0]}, outside the classes 0 to {count - 1}"
+            )
     return source.class_names or tuple(map(str, range(count)))
 
 
@@ -128,10 +130,14 @@ def load_labelled(config: DataConfig, preprocessing: Preprocessing) -> Split:
     source = read_source(config)
     names, known = _class_names(source, config.source), preprocessing.class_names
     part = next(name for name in ("test", "validation", "train") if name in source.parts)
-    split = _limit(_split(source, part, preprocessing.image_shape, config), config.test_limit, config.split_seed)
+    split = _limit(
+        _split(source, part, preprocessing.image_shape, config), config.test_limit, config.split_seed
+    )
     if set(names) <= set(known):
         index = {name: label for label, name in enumerate(known)}
-        return Split(split.store, split.rows, np.array([index[name] for name in names], np.int32)[split.labels])
+        return Split(
+            split.store, split.rows, np.array([index[name] for name in names], np.int32)[split.labels]
+        )
     numbered = any(side == tuple(map(str, range(len(side)))) for side in (names, known))
     if not numbered or len(names) != len(known):
         stranger = next(name for name in names if name not in known)

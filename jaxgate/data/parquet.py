@@ -48,7 +48,9 @@ def _columns(path: Path) -> tuple[str, str, tuple[str, ...] | None]:
     """The image column, the label column and the class names."""
     schema = _open(path).schema_arrow
     images = [f.name for f in schema if re.match(r"struct<.*bytes: |(large_)?binary", str(f.type))]
-    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    features = (
+        json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    )
     declared = [name for name, kind in features.items() if isinstance(kind, dict) and "names" in kind]
     labels = [name for name in _LABEL_COLUMNS if name in schema.names][:1] or declared
     if len(images) != 1 or len(labels) != 1:
@@ -107,5 +109,7 @@ def read(path: Path, limit: float, stream: bool) -> Source:
             raise InputError(f"{path} has several folders with a {split} split; name the one to use")
     image, label, class_names = _columns(files[0])
     limit = np.inf if stream else limit
-    source = numbered({split: _read_part(part, image, label, limit) for split, part in by_split.items()}, path)
+    source = numbered(
+        {split: _read_part(part, image, label, limit) for split, part in by_split.items()}, path
+    )
     return Source(without_unlabelled(source.parts), source.class_names or class_names)

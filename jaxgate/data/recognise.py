@@ -14,7 +14,16 @@ from jaxgate.errors import InputError
 
 _MAX_WRAPPERS = 8
 _KINDS = "class folders, .npz, CIFAR batches, IDX, SVHN .mat, Parquet, a TFDS folder, or an archive of one"
-_DAMAGE = (OSError, EOFError, ValueError, KeyError, TypeError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
+_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    KeyError,
+    TypeError,
+    zlib.error,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+)
 
 
 def _read_path(path: Path, config: DataConfig, wrappers: int = 0) -> Source:
@@ -63,7 +72,9 @@ def read_source(config: DataConfig) -> Source:
         elif config.source and Path(config.source).expanduser().exists():
             source = _read_path(Path(config.source).expanduser().absolute(), config)
         else:
-            raise InputError(f"the data source {config.source!r} does not exist; use digits, tfds:NAME or a path")
+            raise InputError(
+                f"the data source {config.source!r} does not exist; use digits, tfds:NAME or a path"
+            )
     except InputError:
         raise
     except _DAMAGE as error:

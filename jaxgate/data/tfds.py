@@ -110,7 +110,9 @@ def check_reachable(name: str, url: str) -> None:
 
     def ask() -> None:
         try:
-            urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=_CONNECT_SECONDS).close()
+            urllib.request.urlopen(
+                urllib.request.Request(url, method="HEAD"), timeout=_CONNECT_SECONDS
+            ).close()
             outcome.set_result(None)
         except urllib.error.HTTPError as error:  # some hosts refuse HEAD, or this client, and serve TFDS
             outcome.set_result(error if error.code == 404 or error.code >= 502 else None)
@@ -142,7 +144,9 @@ def _prepare(builder: Any, name: str) -> None:
         builder.download_and_prepare(download_config=config, file_format="array_record")
     except Exception as error:
         missing = isinstance(error, ImportError) and "tensorflow" in str(error).lower()
-        raise InputError(needs_extra if missing else f"cannot prepare {name}: {error}. {_USE_LOCAL}") from error
+        raise InputError(
+            needs_extra if missing else f"cannot prepare {name}: {error}. {_USE_LOCAL}"
+        ) from error
 
 
 def read_named(name: str) -> Source:
@@ -162,7 +166,9 @@ def read_named(name: str) -> Source:
         builder = kind(data_dir=root, config=dataset.partition("/")[2] or None, version=version or None)
     except Exception as error:
         configs = sorted(path for path in (root / dataset).glob("*") if prepared_versions(path))
-        hint = f"Name a prepared config: {', '.join(path.name for path in configs)}." if configs else _USE_LOCAL
+        hint = (
+            f"Name a prepared config: {', '.join(path.name for path in configs)}." if configs else _USE_LOCAL
+        )
         raise InputError(f"TFDS cannot find {name!r}, and {root} does not hold it. {hint}") from error
     if not (Path(builder.data_dir) / "dataset_info.json").exists():
         _prepare(builder, name)

@@ -35,7 +35,9 @@ def _initial_gate(layer: Any, path: Path, channels: int) -> float:
     constant = layer.gate_scale_init == 0 and layer.gate_operator != "identity"
     gate = float(layer.activate_gate(jnp.full(channels, layer.gate_bias_init), (0,))[0]) if constant else 0
     if not gate:
-        raise InputError(f"the gate of {'/'.join(path)} does not start as a non-zero constant, so it cannot be undone")
+        raise InputError(
+            f"the gate of {'/'.join(path)} does not start as a non-zero constant, so it cannot be undone"
+        )
     if not layer.use_scale and layer.gate_position != "bias":
         raise InputError(f"{'/'.join(path)} needs use_scale=True to make up for its gate")
     return gate
@@ -58,7 +60,9 @@ def transplant(
     def is_fresh(path: Path) -> bool:
         return any("/".join(path[1:]).startswith(f"{name}/") for name in fresh)
 
-    unused = {path: leaf for path, leaf in traverse_util.flatten_dict(dict(trained)).items() if not is_fresh(path)}
+    unused = {
+        path: leaf for path, leaf in traverse_util.flatten_dict(dict(trained)).items() if not is_fresh(path)
+    }
     owners = {path[1:-1] for path in unused}
     gated_already = {path[1:-1] for path in unused if path[-1] == "gate_bias"}
     kept = {}
@@ -71,7 +75,9 @@ def transplant(
         renamed = owner in former and (new_gate or not gated_already)
         source = (collection, *owner[:-1], former[owner], leaf) if renamed else path
         if source not in unused:
-            enclosing = [modules.get(owner[:end]) for end in range(len(owner) + 1) if owner[:end] not in owners]
+            enclosing = [
+                modules.get(owner[:end]) for end in range(len(owner) + 1) if owner[:end] not in owners
+            ]
             if any(isinstance(m, AttentionBase) and m.residual == "weighted" for m in enclosing):
                 continue  # its weight starts at 0
             raise InputError(
@@ -112,5 +118,7 @@ def retrofit(
       call: the model's other call arguments. The default is `train=False`.
     """
     lay_over = transplant(model, trained, example, fresh, **call)
-    initial = jax.jit(lambda key, x: model.init(key, x, **(call or {"train": False})))(jax.random.key(seed), example)
+    initial = jax.jit(lambda key, x: model.init(key, x, **(call or {"train": False})))(
+        jax.random.key(seed), example
+    )
     return jax.tree.map(jnp.asarray, lay_over(initial))

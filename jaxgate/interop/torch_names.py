@@ -64,7 +64,9 @@ def _shape(arrays: Arrays, key: str, rank: int) -> tuple[int, ...]:
 
 def _backbone_options(arrays: Arrays) -> dict[str, Any]:
     width, _, stem_size, _ = _shape(arrays, "conv1.weight", 4)
-    blocks = [match.groups() for key in arrays if (match := re.fullmatch(r"layer(\d)\.(\d+)\.conv1\.weight", key))]
+    blocks = [
+        match.groups() for key in arrays if (match := re.fullmatch(r"layer(\d)\.(\d+)\.conv1\.weight", key))
+    ]
     stages = tuple(sum(stage == number for stage, _ in blocks) for number in sorted({s for s, _ in blocks}))
     bottleneck = "layer1.0.conv3.weight" in arrays
     depth = sum(stages) * (3 if bottleneck else 2) + 2

@@ -45,7 +45,9 @@ def _read_file(path: Path) -> Mapping[str, Any]:
         return _read_safetensors(path)
     if suffix == ".npz":
         arrays = load_npz(path, MAX_BYTES)
-        return {k.removeprefix("weights/"): v for k, v in arrays.items() if k.startswith("weights/")} or arrays
+        return {
+            k.removeprefix("weights/"): v for k, v in arrays.items() if k.startswith("weights/")
+        } or arrays
     if suffix in (".pth", ".th", ".pt", ".bin", ".tar", ".ckpt"):
         return _read_torch(path)
     raise InputError(f"{path} is not a .pth, .th, .pt, .safetensors or .npz file")
@@ -59,14 +61,18 @@ def read_weights(source: str) -> tuple[Mapping[str, Any], dict[str, Any]]:
     name = source.removeprefix("hf:")
     looks_like_file = re.search(r"\.(pth|th|pt|bin|tar|ckpt|npz|safetensors)$", name.lower())
     if looks_like_file or path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise InputError(f"{source!r} is neither a file nor a Hugging Face name such as timm/resnet18.a1_in1k")
+        raise InputError(
+            f"{source!r} is neither a file nor a Hugging Face name such as timm/resnet18.a1_in1k"
+        )
     hub = require("huggingface_hub", "hub", "importing by name")
     try:
         settings = json.loads(Path(hub.hf_hub_download(name, "config.json")).read_bytes())
         weights = Path(hub.hf_hub_download(name, "model.safetensors"))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot fetch {name} from Hugging Face: {cause} A downloaded file works too") from error
+        raise InputError(
+            f"cannot fetch {name} from Hugging Face: {cause} A downloaded file works too"
+        ) from error
     return _read_safetensors(weights), settings.get("pretrained_cfg", {})
 
 

@@ -23,7 +23,9 @@ def _gated(layer: Any, plain: type[nn.Module], x: jax.Array, feature_axes: Any, 
     normalised = plain(**fields | bare | {"parent": None, "name": None})
     if layer.is_initializing():
         normalised = normalised.clone(axis_name=None)
-    scale, bias = layer.modulate(scale, bias, lambda: example_mean(x, features.other_axes[1:], mask), features)
+    scale, bias = layer.modulate(
+        scale, bias, lambda: example_mean(x, features.other_axes[1:], mask), features
+    )
     return jnp.asarray(normalised.apply({}, x, mask=mask) * scale + bias, dtype)
 
 

@@ -48,7 +48,9 @@ class Backbone(nn.Module, kw_only=True):
 
     @nn.nowrap
     def convolve(self, x: jax.Array, features: int, size: int, name: str, strides: int = 1) -> jax.Array:
-        return conv(features, size, strides=strides, kernel_init=self.kernel_init, dtype=self.dtype, name=name)(x)
+        return conv(
+            features, size, strides=strides, kernel_init=self.kernel_init, dtype=self.dtype, name=name
+        )(x)
 
     @nn.nowrap
     def normalise(self, x: jax.Array, name: str, train: bool) -> jax.Array:
@@ -62,7 +64,9 @@ class Backbone(nn.Module, kw_only=True):
 
     @nn.nowrap
     def classify(self, x: jax.Array) -> jax.Array:
-        pooled = Tap(name="features")(x).mean((1, 2), dtype=jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+        pooled = Tap(name="features")(x).mean(
+            (1, 2), dtype=jnp.float64 if x.dtype == jnp.float64 else jnp.float32
+        )
         bound = pooled.shape[-1] ** -0.5
 
         def torch_bias(key: jax.Array, shape: tuple[int, ...], dtype: Dtype) -> jax.Array:

@@ -16,7 +16,9 @@ class DenseNet(Backbone):
 
     @nn.nowrap
     def _unit(self, x: jax.Array, features: int, size: int, name: str, train: bool) -> jax.Array:
-        return self.convolve(nn.relu(self.normalise(x, f"{name}_norm", train)), features, size, f"{name}_conv")
+        return self.convolve(
+            nn.relu(self.normalise(x, f"{name}_norm", train)), features, size, f"{name}_conv"
+        )
 
     @nn.compact
     def __call__(self, x: jax.Array, *, train: bool) -> jax.Array:

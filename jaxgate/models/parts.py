@@ -52,14 +52,20 @@ def _named_norm(name: str, config: ModelConfig) -> LayerFactory:
     kind = _UNGATED.get(name, name)
     if kind == "bn":
         extras = config.model_dump(include={"stats_group_size", "noise_scale", "noise_shift"})
-        return partial(layers.IEBN if gate else layers.BatchNorm, momentum=config.norm_momentum, **extras, **gate)
+        return partial(
+            layers.IEBN if gate else layers.BatchNorm, momentum=config.norm_momentum, **extras, **gate
+        )
     refuse(config, ("stats_group_size", "noise_scale", "noise_shift"), f"with model.norm={config.norm!r}")
     stable: dict[str, Any] = {"epsilon": 1e-5, "use_fast_variance": False}
     if kind == "instance":
         return partial(nn.GroupNorm, num_groups=None, group_size=1, **stable)
     if kind == "layer":
-        return partial(layers.GatedLayerNorm if gate else nn.LayerNorm, reduction_axes=(1, 2, 3), **stable, **gate)
-    return partial(layers.GatedGroupNorm if gate else nn.GroupNorm, num_groups=config.norm_groups or 8, **stable, **gate)
+        return partial(
+            layers.GatedLayerNorm if gate else nn.LayerNorm, reduction_axes=(1, 2, 3), **stable, **gate
+        )
+    return partial(
+        layers.GatedGroupNorm if gate else nn.GroupNorm, num_groups=config.norm_groups or 8, **stable, **gate
+    )
 
 
 def norms(config: ModelConfig, custom: LayerFactory | None) -> tuple[LayerFactory, LayerFactory]:
@@ -67,10 +73,16 @@ def norms(config: ModelConfig, custom: LayerFactory | None) -> tuple[LayerFactor
     if config.norm not in _UNGATED:
         refuse(config, _GATE_FIELDS, f"with model.norm={config.norm!r}, which has no gate")
     if custom or ":" in config.norm:
-        refuse(config, ("norm_scale_init", "stats_group_size", "noise_scale", "noise_shift"), "with your own norm")
+        refuse(
+            config,
+            ("norm_scale_init", "stats_group_size", "noise_scale", "noise_shift"),
+            "with your own norm",
+        )
         return custom or import_factory(config.norm), _named_norm("bn", config)
     _check_name("norm", config.norm, NORMS)
-    main = partial(_named_norm(config.norm, config), scale_init=nn.initializers.constant(config.norm_scale_init))
+    main = partial(
+        _named_norm(config.norm, config), scale_init=nn.initializers.constant(config.norm_scale_init)
+    )
     return main, _named_norm(_UNGATED.get(config.norm, config.norm), config)
 
 

@@ -34,6 +34,8 @@ class PreResNet(Backbone):
         for stage in (1, 2, 3):
             for index in range(1, self.blocks_per_stage + 1):
                 strides = 2 if stage > 1 and index == 1 else 1
-                x = self._block(x, self.width * 2 ** (stage - 1), strides, f"stage{stage}_block{index}", train)
+                x = self._block(
+                    x, self.width * 2 ** (stage - 1), strides, f"stage{stage}_block{index}", train
+                )
             x = self.end_stage(x, stage, train)
         return self.classify(nn.relu(self.normalise(x, "final_norm", train)))

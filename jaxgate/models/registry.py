@@ -20,7 +20,13 @@ from jaxgate.models.preresnet import PreResNet
 from jaxgate.models.resnet import ResNet
 
 MAX_DEPTH = 2000
-IMAGENET_STAGES = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+IMAGENET_STAGES = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+}
 MODEL_NAMES = (
     *(f"resnet{depth}" for depth in (8, 14, 20, 32, 44, 56, 110, 164, *IMAGENET_STAGES)),
     *("preresnet20", "preresnet110", "preresnet164", "densenet100", "resnext29", "resnext50", "resnext101"),
@@ -179,7 +185,9 @@ def check_model(model: nn.Module, image_shape: tuple[int, ...], num_classes: int
         raise InputError(f"the model cannot run on images of shape {tuple(image_shape)}: {error}") from error
     shape = getattr(logits, "shape", None)
     if num_classes is not None and shape != (2, num_classes):
-        raise InputError(f"the model must return logits of shape (batch, {num_classes}); 2 images gave {shape}")
+        raise InputError(
+            f"the model must return logits of shape (batch, {num_classes}); 2 images gave {shape}"
+        )
     return variables
 
 

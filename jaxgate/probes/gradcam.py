@@ -24,7 +24,9 @@ def grad_cam(
     Returns:
       [images, height, width] at the layer's resolution. A map with no positive value is all zeros.
     """
-    shapes = {name: shape for name, shape in layer_shapes(model, variables, images).items() if len(shape) == 4}
+    shapes = {
+        name: shape for name, shape in layer_shapes(model, variables, images).items() if len(shape) == 4
+    }
     if not shapes:
         raise InputError("Grad-CAM needs a layer that puts out NHWC feature maps, and this model has none")
     layer = layer or list(shapes)[-1]

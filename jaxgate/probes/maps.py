@@ -34,7 +34,9 @@ def cbam_gates(model: nn.Module, variables: Any, images: Any) -> dict[str, dict[
     found = jax.jit(lambda v, x: sown(model, v, x, ["channel_gate", "spatial_gate"]))(variables, images)
     gates: dict[str, dict[str, np.ndarray]] = {}
     for (layer, kind), gate in found.items():
-        gates.setdefault(layer, {})[kind] = np.asarray(gate[:, 0, 0] if kind == "channel_gate" else gate[..., 0])
+        gates.setdefault(layer, {})[kind] = np.asarray(
+            gate[:, 0, 0] if kind == "channel_gate" else gate[..., 0]
+        )
     return gates
 
 

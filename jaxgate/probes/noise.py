@@ -67,8 +67,15 @@ def batch_noise(
       None where there was no finite signal.
     """
     images, labels = np.asarray(images), np.asarray(labels)
-    if draws < 2 or min(batch_sizes) < 2 or not 1 <= examples <= len(images) or max(batch_sizes) > len(images):
-        raise InputError(f"the probe needs 2 or more draws, and batches of 2 to the pool's {len(images)} images")
+    if (
+        draws < 2
+        or min(batch_sizes) < 2
+        or not 1 <= examples <= len(images)
+        or max(batch_sizes) > len(images)
+    ):
+        raise InputError(
+            f"the probe needs 2 or more draws, and batches of 2 to the pool's {len(images)} images"
+        )
     if layers is None:
         layers = layer_shapes(model, variables, images[:2], lambda _, layer: isinstance(layer, _NORMS))
     else:
@@ -83,7 +90,9 @@ def batch_noise(
         ratios = []
         for example in fixed:
             others = np.delete(np.arange(len(images)), example)
-            batches = (np.append(example, random.choice(others, size - 1, replace=False)) for _ in range(draws))
+            batches = (
+                np.append(example, random.choice(others, size - 1, replace=False)) for _ in range(draws)
+            )
             seen = [measure(variables, images[batch], labels[example]) for batch in batches]
             ratios.append(jax.tree.map(lambda *each: _noise_to_signal(np.stack(each)), *seen))
         for name in names:

@@ -27,7 +27,11 @@ def run_tapped(
 
     def tap(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         result = method(*args, **kwargs)
-        if context.method_name != "__call__" or context.module.scope is None or not isinstance(result, jax.Array):
+        if (
+            context.method_name != "__call__"
+            or context.module.scope is None
+            or not isinstance(result, jax.Array)
+        ):
             return result
         name = "/".join(context.module.path)
         if not name or name in outputs or not wanted(name, context.module):
@@ -64,10 +68,14 @@ def check_layers(names: Collection[str], known: Collection[str]) -> None:
             raise InputError(f"the model has no layer {name!r}. {suggestion(name, known)}")
 
 
-def layer_outputs(model: nn.Module, variables: Any, images: Any, layers: Collection[str]) -> dict[str, jax.Array]:
+def layer_outputs(
+    model: nn.Module, variables: Any, images: Any, layers: Collection[str]
+) -> dict[str, jax.Array]:
     """The named layers' outputs in evaluation mode."""
     check_layers(layers, layer_shapes(model, variables, images))
-    outputs = jax.jit(lambda v, x: run_tapped(model, v, x, lambda name, _: name in layers)[1])(variables, images)
+    outputs = jax.jit(lambda v, x: run_tapped(model, v, x, lambda name, _: name in layers)[1])(
+        variables, images
+    )
     return {name: outputs[name] for name in layers}
 
 

@@ -79,7 +79,9 @@ def restore_into(template: Any, stored: dict[str, Any]) -> Any:
         if leaf is not traverse_util.empty_node:
             array = found.pop(path, None)
             if array is None or (array.shape, array.dtype) != (leaf.shape, leaf.dtype):
-                raise InputError(f"the checkpoint does not fit the model at {'/'.join(path)}; has its code changed?")
+                raise InputError(
+                    f"the checkpoint does not fit the model at {'/'.join(path)}; has its code changed?"
+                )
             wanted[path] = array
     if found:
         raise InputError(f"the checkpoint holds {'/'.join(next(iter(found)))}, which the model lacks")

@@ -100,7 +100,9 @@ class TrainingFeed:
             return
         if config.data.stream:
             train, size = self._sources[0]
-            pixels = stream_images(train, seeds, size, share.positions, steps, config.data.random_resized_crop)
+            pixels = stream_images(
+                train, seeds, size, share.positions, steps, config.data.random_resized_crop
+            )
         else:
             pixels = (self._read(rows(step)[:, share.positions]) for step in steps)
         with closing(pixels):

@@ -30,7 +30,9 @@ def initialize(
     if not detect and (not any(given) or num_processes == 1):
         return
     if not detect and not all(given):
-        raise InputError("give --coordinator, --num-processes and --process-id together, or use --distributed")
+        raise InputError(
+            "give --coordinator, --num-processes and --process-id together, or use --distributed"
+        )
     host, _, port = (coordinator or "").rpartition(":")
     if coordinator is not None and not (host and port.isdigit()):
         raise InputError(f"--coordinator must be HOST:PORT; got {coordinator!r}")

@@ -63,7 +63,9 @@ class Loop:
     def __post_init__(self) -> None:
         self._feed = TrainingFeed(self.dataset, self.config, self.layout)
         self._probes = RunProbes(self.config.probes, self.program.model, self.dataset)
-        self._schedule = make_schedule(self.config.optimizer, self.program.steps_per_epoch, self.config.train.epochs)
+        self._schedule = make_schedule(
+            self.config.optimizer, self.program.steps_per_epoch, self.config.train.epochs
+        )
         self._last_save, self._stretch = time.monotonic(), 1
 
     def finish(self, group: list[Seed]) -> None:
@@ -76,20 +78,31 @@ class Loop:
             self._advance([seed for seed in running if seed.record.step == first], later)
 
     def _advance(self, cohort: list[Seed], later_steps: list[int]) -> None:
-        layout, per_epoch, every = self.layout, self.program.steps_per_epoch, self.config.checkpoint.every_steps
+        layout, per_epoch, every = (
+            self.layout,
+            self.program.steps_per_epoch,
+            self.config.checkpoint.every_steps,
+        )
         step, until = cohort[0].record.step, min([*later_steps, self.program.total_steps])
         carry = sweep.place([(seed.state, seed.totals) for seed in cohort], layout)
         lanes = sweep.fill_lanes([seed.record.seed for seed in cohort], layout)
         with closing(self._feed.batches(lanes, range(step, until))) as batches:
             while step < until and any(seed.record.status == "running" for seed in cohort):
-                limits = (self._stretch, until - step, per_epoch - step % per_epoch, every and every - step % every)
+                limits = (
+                    self._stretch,
+                    until - step,
+                    per_epoch - step % per_epoch,
+                    every and every - step % every,
+                )
                 count = min(limit for limit in limits if limit)
                 carry = self._run_stretch(carry, batches, count, cohort)
                 step += count
                 stop_signal, save = self._agree(step)
 
                 ends_epoch = step % per_epoch == 0
-                broken = any(s.record.status == "running" and not np.isfinite(s.totals["loss"]) for s in cohort)
+                broken = any(
+                    s.record.status == "running" and not np.isfinite(s.totals["loss"]) for s in cohort
+                )
                 if not (ends_epoch or save or broken or step == until):
                     continue
                 for seed, state in zip(cohort, sweep.fetch(carry[0], layout, len(cohort)), strict=True):
@@ -131,7 +144,9 @@ class Loop:
         due = time.monotonic() - self._last_save >= policy.every_seconds
         votes = hosts.share(np.array([signals.pending(), due, self._stretch], np.int32))
         stop_signal, self._stretch = int(votes[:, 0].max()), int(votes[0, 2])
-        return stop_signal, bool(stop_signal or votes[0, 1] or (policy.every_steps and step % policy.every_steps == 0))
+        return stop_signal, bool(
+            stop_signal or votes[0, 1] or (policy.every_steps and step % policy.every_steps == 0)
+        )
 
     def _settle(self, seeds: list[Seed], step: int, save: bool) -> None:
         """Brings the records up to `step`, and saves those that are due or have ended."""

@@ -37,7 +37,9 @@ class Layout:
         return NamedSharding(self.mesh, PartitionSpec(*axes))
 
 
-def choose_shape(devices: int, seeds: int, batch_size: int, config: MeshConfig, use_all: bool) -> tuple[int, int]:
+def choose_shape(
+    devices: int, seeds: int, batch_size: int, config: MeshConfig, use_all: bool
+) -> tuple[int, int]:
     """The mesh that finishes soonest. With several processes every device must be in it."""
     if config.data and batch_size % config.data:
         raise InputError(f"mesh.data={config.data} does not divide the batch of {batch_size}")

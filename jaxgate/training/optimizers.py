@@ -44,7 +44,9 @@ def make_optimizer(
         names = tuple(entry.key for entry in path)
         return names not in no_decay and (config.decay_on == "all" or leaf.ndim > 1)
 
-    decay = optax.add_decayed_weights(config.weight_decay, lambda params: jax.tree.map_with_path(decays, params))
+    decay = optax.add_decayed_weights(
+        config.weight_decay, lambda params: jax.tree.map_with_path(decays, params)
+    )
     rate = optax.scale_by_learning_rate(make_schedule(config, steps_per_epoch, epochs))
     if config.name == "sgd":
         return optax.chain(decay, optax.trace(config.momentum, config.nesterov), rate)

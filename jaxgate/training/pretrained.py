@@ -42,15 +42,23 @@ def identify(config: Config) -> dict[str, str]:
     return {"pretrained": digest((checkpoint / "manifest.json").read_text())[:16]}
 
 
-def make_starter(config: Config, model: nn.Module, preprocessing: Preprocessing) -> Callable[[Any], Any] | None:
+def make_starter(
+    config: Config, model: nn.Module, preprocessing: Preprocessing
+) -> Callable[[Any], Any] | None:
     """A function that lays the pretrained variables over a seed's fresh ones."""
     if config.pretrained.run is None:
         return None
     source = open_run(config.pretrained.run)
-    if config.pretrained.keep_head and len(source.preprocessing.class_names) != len(preprocessing.class_names):
+    if config.pretrained.keep_head and len(source.preprocessing.class_names) != len(
+        preprocessing.class_names
+    ):
         raise InputError("pretrained.keep_head needs data with as many classes as the pretrained network has")
     trained = jax.device_get(source.variables(config.pretrained.seed))
-    if not config.pretrained.keep_head and not isinstance(model, Backbone) and "head" not in trained["params"]:
+    if (
+        not config.pretrained.keep_head
+        and not isinstance(model, Backbone)
+        and "head" not in trained["params"]
+    ):
         raise InputError("name your model's last layer 'head', or set pretrained.keep_head=true")
     fresh = () if config.pretrained.keep_head else ("head",)
     return transplant(model, trained, jax.ShapeDtypeStruct((2, *preprocessing.image_shape), "float32"), fresh)

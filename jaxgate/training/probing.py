@@ -31,7 +31,9 @@ class RunProbes:
         config = self._config
         if not config.noise:
             return None
-        images, labels = self._sample(self._dataset.train, max(_NOISE_POOL, 4 * max(config.noise_batch_sizes)))
+        images, labels = self._sample(
+            self._dataset.train, max(_NOISE_POOL, 4 * max(config.noise_batch_sizes))
+        )
         return batch_noise(
             self._model,
             variables,

@@ -68,7 +68,10 @@ class Program:
 
     def layout(self, config: Config) -> Layout:
         return choose_layout(
-            config.mesh, len(config.seeds), config.images_per_batch, lambda size: self.cost.bytes_per_seed(size)
+            config.mesh,
+            len(config.seeds),
+            config.images_per_batch,
+            lambda size: self.cost.bytes_per_seed(size),
         )
 
     def _init_one(self, seed: Any) -> TrainState:
@@ -108,7 +111,9 @@ class Program:
             def accumulate(carry: Any, batch: Batch) -> Any:
                 state, metrics = step(carry[0], batch)
                 totals = {name: carry[1][name] + value for name, value in metrics.items()}
-                return state, totals | {"finite_steps": carry[1]["finite_steps"] + jnp.isfinite(totals["loss"])}
+                return state, totals | {
+                    "finite_steps": carry[1]["finite_steps"] + jnp.isfinite(totals["loss"])
+                }
 
             evaluate = make_eval_step(self.model, self.preprocessing.normalise, fast)
             self._lifted[layout] = sweep.lift(accumulate, layout, donate=True), sweep.lift(evaluate, layout)
@@ -118,10 +123,14 @@ class Program:
         """Each seed's accuracy and mean loss over every example. A loss that is not finite is None."""
         placed, train = sweep.place(variables, layout), self._config.train
         batches = evaluation_batches(split, train.eval_batch_size or train.batch_size, layout)
-        sums = sweep.fetch([self.lifted(layout)[1](placed, batch) for batch in batches], layout, len(variables))
+        sums = sweep.fetch(
+            [self.lifted(layout)[1](placed, batch) for batch in batches], layout, len(variables)
+        )
         scores = []
         for lane in sums:
-            loss, correct, count = (sum(float(b[key]) for b in lane) for key in ("loss", "correct", "examples"))
+            loss, correct, count = (
+                sum(float(b[key]) for b in lane) for key in ("loss", "correct", "examples")
+            )
             mean_loss = loss / count if np.isfinite(loss) else None
             scores.append({"accuracy": correct / count, "loss": mean_loss, "examples": int(count)})
         return scores

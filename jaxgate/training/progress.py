@@ -46,7 +46,9 @@ class ProgressView:
             self._note += f" validation {epoch['validation_accuracy']:.1%}"
 
     def update(self, done: int, images_per_second: float, seconds_left: float) -> None:
-        detail = f"{images_per_second:,.0f} images/s, {timedelta(seconds=round(seconds_left))} left{self._note}"
+        detail = (
+            f"{images_per_second:,.0f} images/s, {timedelta(seconds=round(seconds_left))} left{self._note}"
+        )
         self._bar.update(self._task, completed=done, detail=detail)
         if not self._as_bar and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()

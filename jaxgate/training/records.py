@@ -103,15 +103,25 @@ def claim(folder: epath.Path, config: Config, preprocessing: Preprocessing, inpu
         for what, changes in (
             ("another config", _differences(old.model_dump(mode="json"), resolved)),
             ("other data", _differences(stored["inputs"], inputs)),
-            ("other classes", _differences(*({"names": p["class_names"]} for p in (stored["preprocessing"], described)))),
+            (
+                "other classes",
+                _differences(*({"names": p["class_names"]} for p in (stored["preprocessing"], described))),
+            ),
         ):
             if changes:
-                raise InputError(f"{folder} holds a run with {what}: {'; '.join(changes)}. Choose another --out")
+                raise InputError(
+                    f"{folder} holds a run with {what}: {'; '.join(changes)}. Choose another --out"
+                )
         resolved["seeds"] = list(dict.fromkeys([*old.seeds, *config.seeds]))
         environments = stored["environments"] + [e for e in environments if e not in stored["environments"]]
     else:
         refuse_to_overwrite(folder, ("study.json", "results.json", "metrics.jsonl", "config.json", "seeds"))
-    description = {"config": resolved, "preprocessing": described, "inputs": inputs, "environments": environments}
+    description = {
+        "config": resolved,
+        "preprocessing": described,
+        "inputs": inputs,
+        "environments": environments,
+    }
     write_json(folder / "run.json", {"format": FORMAT, **description})
     write_json(folder / "config.json", resolved)
 
@@ -122,10 +132,14 @@ def refuse_to_overwrite(folder: epath.Path, names: tuple[str, ...]) -> None:
             raise InputError(f"{folder} already holds {name} from something else; choose another --out")
 
 
-def publish(folder: epath.Path, records: list[SeedRecord], batch_size: int, parameters: int) -> dict[str, Any]:
+def publish(
+    folder: epath.Path, records: list[SeedRecord], batch_size: int, parameters: int
+) -> dict[str, Any]:
     """Rewrites metrics.jsonl and results.json whole, so no kill can tear or repeat a line."""
     records = sorted(records, key=lambda record: record.seed)
-    lines = [json.dumps({"seed": r.seed, **epoch}, allow_nan=False) + "\n" for r in records for epoch in r.epochs]
+    lines = [
+        json.dumps({"seed": r.seed, **epoch}, allow_nan=False) + "\n" for r in records for epoch in r.epochs
+    ]
     write_file(folder / "metrics.jsonl", "".join(lines))
     seeds = [record.summary(batch_size) for record in records if record.status != "running"]
     results = {"format": FORMAT, "parameters": parameters, "seeds": seeds}

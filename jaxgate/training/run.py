@@ -37,7 +37,11 @@ def check_run(config: Config, dataset: Dataset) -> tuple[Program, Layout, Any]:
         raise InputError(f"the noise probe needs more than the {len(dataset.train)} training images")
     if probes.noise and group and any(size % group for size in probes.noise_batch_sizes):
         raise InputError(f"probes.noise_batch_sizes must be multiples of model.stats_group_size={group}")
-    return program, program.layout(config), pretrained.make_starter(config, program.model, dataset.preprocessing)
+    return (
+        program,
+        program.layout(config),
+        pretrained.make_starter(config, program.model, dataset.preprocessing),
+    )
 
 
 def _claim_and_recover(folder: epath.Path, config: Config, dataset: Dataset) -> list[dict[str, Any]]:
@@ -54,14 +58,18 @@ def _restore(folder: epath.Path, record: SeedRecord, program: Program) -> Seed:
     return Seed(record, state, restore_into(empty_totals(), stored["totals"]), best)
 
 
-def _start(fresh: list[SeedRecord], config: Config, program: Program, layout: Layout, starter: Any) -> list[Seed]:
+def _start(
+    fresh: list[SeedRecord], config: Config, program: Program, layout: Layout, starter: Any
+) -> list[Seed]:
     states = program.initial_states([record.seed for record in fresh], config.optimizer.learning_rate, layout)
     if starter is not None:
         states = [state.with_variables(starter(state.variables)) for state in states]
     return [Seed(record, state, empty_totals()) for record, state in zip(fresh, states, strict=True)]
 
 
-def train(config: Config, out: Location, dataset: Dataset | None = None, *, label: str = "") -> dict[str, Any]:
+def train(
+    config: Config, out: Location, dataset: Dataset | None = None, *, label: str = ""
+) -> dict[str, Any]:
     """Trains `config.seeds` in the folder `out`, resuming what is there, and returns results.json's content.
 
     `dataset` replaces what `config.data` would load. Without a test split, none is scored.
@@ -71,7 +79,9 @@ def train(config: Config, out: Location, dataset: Dataset | None = None, *, labe
     program, layout, starter = check_run(config, dataset)
     folder = as_path(out)
     with signals.deferred(), hosts.primary_holds(folder):
-        known = [SeedRecord(**r) for r in hosts.on_primary(lambda: _claim_and_recover(folder, config, dataset))]
+        known = [
+            SeedRecord(**r) for r in hosts.on_primary(lambda: _claim_and_recover(folder, config, dataset))
+        ]
         board = TensorBoardLog(folder) if config.log.tensorboard else None
 
         def write_files() -> dict[str, Any]:
@@ -94,6 +104,8 @@ def train(config: Config, out: Location, dataset: Dataset | None = None, *, labe
                 if stop_signal := int(hosts.share(np.array([signals.pending()])).max()):
                     raise Interrupted(stop_signal)
                 group = pending[start : start + layout.lanes]
-                fresh = _start([record for record in group if not record.step], config, program, layout, starter)
+                fresh = _start(
+                    [record for record in group if not record.step], config, program, layout, starter
+                )
                 loop.finish(fresh + [_restore(folder, record, program) for record in group if record.step])
         return publish()

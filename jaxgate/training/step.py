@@ -80,7 +80,9 @@ def make_train_step(
             positions = device * len(labels) + jnp.arange(len(labels))
             images = augment(images, jax.vmap(jax.random.fold_in, (None, 0))(augment_key, positions))
         # Flax serves any stream that it is not given from "params".
-        rngs = dict(zip(("params", "dropout"), jax.random.split(jax.random.fold_in(model_key, device)), strict=True))
+        rngs = dict(
+            zip(("params", "dropout"), jax.random.split(jax.random.fold_in(model_key, device)), strict=True)
+        )
 
         def objective(params: Any) -> tuple[jax.Array, Any]:
             mutable = [name for name in state.variables if name != "params"]
@@ -95,7 +97,9 @@ def make_train_step(
         # shard_map has already combined the gradients, and this changes nothing; pmap has not.
         updates, opt_state = optimizer.update(device_mean(grads), state.opt_state, state.params)
         params = optax.apply_updates(state.params, optax.tree.scale(state.rate_scale, updates))
-        state = state.replace(step=state.step + 1, opt_state=opt_state).with_variables(updated | {"params": params})
+        state = state.replace(step=state.step + 1, opt_state=opt_state).with_variables(
+            updated | {"params": params}
+        )
         return state, {"loss": loss, "accuracy": accuracy}
 
     return step

@@ -38,7 +38,9 @@ class StoredRun:
     def latest_record(self, seed: int) -> dict[str, Any]:
         complete = SeedCheckpoints(self.folder, seed).complete()
         if not complete:
-            raise InputError(f"{self.folder} has no checkpoint for seed {seed}; its seeds are {self.config.seeds}")
+            raise InputError(
+                f"{self.folder} has no checkpoint for seed {seed}; its seeds are {self.config.seeds}"
+            )
         return verified_record(complete[-1])
 
     def variables(self, seed: int | None = None, which: str = "best") -> dict[str, Any]:

@@ -1,0 +1,121 @@
+"""`jaxgate eval` and `jaxgate predict`."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jaxgate import runtime
+from jaxgate.commands.jobs import percent
+from jaxgate.config import DataConfig
+from jaxgate.config_files import load_document, validate
+from jaxgate.console import output, print_table
+from jaxgate.data import Split, load_dataset, load_labelled
+from jaxgate.data.decoding import LazyImages
+from jaxgate.data.folders import encoded_files, image_files
+from jaxgate.errors import InputError
+from jaxgate.training import StoredRun, open_run
+from jaxgate.training.program import Program
+
+_PREDICTION_BATCH = 32
+
+
+def _test_split(run: StoredRun, arguments: Namespace) -> Split:
+    given = load_document({"data": {"source": arguments.data}} if arguments.data else {}, arguments.overrides)
+    if given.keys() - {"data"} or not isinstance(given.get("data", {}), dict):
+        raise InputError("eval takes only data.* overrides: the rest is fixed by the run")
+    changes = given.get("data", {})
+    if fixed := changes.keys() & {"mean", "std", "image_size", "channels", "crop_fraction"}:
+        raise InputError(
+            f"data.{min(fixed)} is part of the run's preprocessing, which is set by train or import"
+        )
+    own = run.config.data.model_dump() | {"mix_ratio": 0}
+    if changes.get("source", own["source"]) != own["source"] or "imported" in run.inputs:
+        if "source" not in changes:
+            raise InputError("an imported run has no data of its own; name some with --data")
+        return load_labelled(validate(DataConfig, changes, "data."), run.preprocessing)
+    test = load_dataset(validate(DataConfig, own | changes, "data.")).test
+    assert test is not None
+    if changes.keys() <= {"source"} and test.fingerprint != run.inputs.get("test", {}).get("fingerprint"):
+        output.print(f"Warning: the test split of {own['source']} is not the one that the run was scored on")
+    return test
+
+
+def evaluate(arguments: Namespace) -> None:
+    run = open_run(arguments.run)
+    runtime.cache_compilations()
+    split = _test_split(run, arguments)
+    config = run.config.model_copy(update={"mesh": type(run.config.mesh)(), "seeds": run.config.seeds[:1]})
+    program = Program(config, run.preprocessing, config.train.batch_size)
+    rows = []
+    for seed in run.config.seeds if arguments.seed is None else [arguments.seed]:
+        score = {"accuracy": None, "loss": None, "examples": 0}
+        status = run.latest_record(seed)["status"]
+        if status != "diverged":
+            (score,) = program.evaluate([jax.device_get(run.variables(seed))], split, program.layout(config))
+        rows.append({"seed": seed, "status": status} | {f"test_{key}": value for key, value in score.items()})
+    if arguments.json:
+        print(json.dumps({"seeds": rows}, indent=1))
+        return
+    print_table(
+        ("seed", "status", "accuracy", "loss", "images"),
+        [
+            (
+                r["seed"],
+                r["status"],
+                percent(r["test_accuracy"]),
+                f"{r['test_loss'] or np.nan:.4f}",
+                r["test_examples"],
+            )
+            for r in rows
+        ],
+    )
+
+
+def find_images(names: list[str]) -> list[Path]:
+    files = []
+    for path in map(Path, names):
+        found = image_files(path) if path.is_dir() else [path] if path.is_file() else []
+        if not found:
+            raise InputError(f"{path} is not an image file, or a folder that holds some")
+        files += found
+    return files
+
+
+def as_input(run: StoredRun, files: list[Path]) -> LazyImages:
+    shape = run.preprocessing.image_shape
+    if shape[2] not in (1, 3):
+        raise InputError(f"{run.folder} takes {shape[2]} channels, which image files cannot supply")
+    return LazyImages(encoded_files(files), shape, run.preprocessing.crop_fraction)
+
+
+def predict(arguments: Namespace) -> None:
+    if arguments.top < 1:
+        raise InputError("--top must be at least 1")
+    run, files = open_run(arguments.run), find_images(arguments.images)
+    runtime.cache_compilations()
+    images, variables, names = (
+        as_input(run, files),
+        run.variables(arguments.seed),
+        run.preprocessing.class_names,
+    )
+    classify = jax.jit(
+        lambda v, x: jax.nn.softmax(run.model.apply(v, run.preprocessing.normalise(x), train=False))
+    )
+    rows = []
+    for start in range(0, len(files), _PREDICTION_BATCH):
+        indices = np.arange(start, min(start + _PREDICTION_BATCH, len(files)))
+        for index, chances in zip(indices, np.asarray(classify(variables, images[indices])), strict=True):
+            rows += [
+                {"image": str(files[index]), "class": names[label], "probability": float(chances[label])}
+                for label in np.argsort(-chances)[: arguments.top]
+            ]
+    if arguments.json:
+        print(json.dumps(rows, indent=1))
+    else:
+        print_table(
+            ("image", "class", "probability"),
+            [(r["image"], r["class"], f"{r['probability']:.3f}") for r in rows],
+        )

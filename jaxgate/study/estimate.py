@@ -1,0 +1,83 @@
+"""A dry run: checks every arm against the data and the devices, and estimates the cost. Nothing is trained."""
+
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+
+import jax
+import jax.numpy as jnp
+
+from jaxgate.config_files import Overrides
+from jaxgate.study.plan import Plan, StudySource, load_study
+from jaxgate.study.runner import Datasets, check_arm
+
+# The share of the matrix-product rate that training reaches. Only the CPU's comes from a measurement.
+_EFFICIENCY = {"cpu": 0.4}
+_GUESSED_EFFICIENCY = 0.1
+
+
+@dataclass(frozen=True)
+class ArmEstimate:
+    name: str
+    parameters: int
+    runs: int
+    seconds: float
+    device_bytes: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    arms: list[ArmEstimate]
+    flops_per_second: float
+
+    def table(self) -> tuple[tuple[str, ...], list[tuple[object, ...]]]:
+        return ("arm", "parameters", "runs", "time", "memory per device"), [
+            (
+                arm.name,
+                f"{arm.parameters:,}",
+                arm.runs,
+                _duration(arm.seconds),
+                f"{arm.device_bytes / 1e6:,.0f} MB",
+            )
+            for arm in self.arms
+        ]
+
+    def summary(self) -> str:
+        return (
+            f"All {len(self.arms)} arms can run. From scratch: about {_duration(sum(a.seconds for a in self.arms))} "
+            f"plus compilation. That is rough: operation counts over a measured {self.flops_per_second / 1e9:,.0f} "
+            "GFLOP/s per device."
+        )
+
+
+def _duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def matrix_product_rate() -> float:
+    """The best float32 rate, in operations per second, of one local device."""
+    size = 1536 if jax.default_backend() == "cpu" else 8192
+    matrix, product, times = jnp.ones((size, size)), jax.jit(jnp.dot), []
+    for _ in range(6):
+        started = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+def dry_run(study: StudySource | Plan, overrides: Overrides = ()) -> Estimate:
+    plan = study if isinstance(study, Plan) else load_study(study, overrides)
+    datasets, rate, estimates = Datasets(), matrix_product_rate(), []
+    useful_rate = rate * _EFFICIENCY.get(jax.default_backend(), _GUESSED_EFFICIENCY)
+    for arm in plan.arms:
+        jobs = [(values, plan.tuning_seeds) for values in arm.trials if len(arm.trials) > 1]
+        seconds = memory = 0.0
+        for values, seeds in (*jobs, (arm.trials[0], plan.file.seeds)):
+            config, program, layout = check_arm(arm, values, seeds, datasets)
+            share = config.images_per_batch / layout.data_shards
+            turns = -(-len(seeds) // layout.lanes) * layout.seeds_per_device
+            seconds += turns * program.total_steps * share * program.cost.flops_per_image / useful_rate
+            memory = max(memory, layout.seeds_per_device * program.cost.bytes_per_seed(share))
+        runs = len(jobs) * len(plan.tuning_seeds) + len(plan.file.seeds)
+        estimates.append(ArmEstimate(arm.name, program.parameters, runs, seconds, memory))
+    return Estimate(estimates, rate)
