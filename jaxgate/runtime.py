@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from importlib.util import find_spec
 
 import jax
 
@@ -24,8 +25,16 @@ def cache_compilations() -> None:
 
 
 def keep_freed_memory() -> None:
-    """On CPU, XLA allocates a step's scratch memory anew each time, and glibc would map and zero it anew."""
-    if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
+    """On CPU, XLA allocates a step's scratch memory anew each time, and glibc would map and zero it anew.
+
+    Call this before JAX starts its threads, each of which would take an arena that cannot hold a large
+    block. So the platform is judged from what is installed.
+    """
+    accelerated = (
+        any(find_spec(name) for name in ("jax_plugins", "libtpu")) and jax.config.jax_platforms != "cpu"
+    )
+    if platform.libc_ver()[0] == "glibc" and not accelerated:
         mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -14,6 +14,7 @@ def _start(arguments: Namespace) -> tuple[str, bool]:
     from jaxgate import runtime  # after the config is read, so that a typo does not wait for JAX
     from jaxgate.training import hosts
 
+    runtime.keep_freed_memory()
     hosts.initialize(
         arguments.coordinator,
         arguments.num_processes,
@@ -22,7 +23,6 @@ def _start(arguments: Namespace) -> tuple[str, bool]:
         peer_timeout=arguments.peer_timeout,
     )
     runtime.cache_compilations()
-    runtime.keep_freed_memory()
     if not hosts.is_primary():
         logging.getLogger("jaxgate").setLevel(logging.ERROR)
     return arguments.out or f"runs/{Path(arguments.config).stem}", hosts.is_primary()

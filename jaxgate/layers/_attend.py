@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgate.layers import _fast, _fast_attention
+from jaxgate.layers.moments import wide_type
 
 _SCORES_PER_BLOCK = 2**25
 _MIN_BLOCKS = 4
@@ -23,7 +24,7 @@ def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
 
 
 def _dense(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    wide = jnp.float64 if query.dtype == jnp.float64 else jnp.float32
+    wide = wide_type(query)
     scores = jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=wide)
     return jnp.einsum("...qk,...kd->...qd", jax.nn.softmax(scores).astype(value.dtype), value)
 

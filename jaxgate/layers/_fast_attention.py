@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgate.layers import _fast
+from jaxgate.layers.moments import wide_type
 
 _SCORES_PER_TILE = 2**20
+_THIN_HEAD = 2
 
 
 def by_tile(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
@@ -16,9 +18,9 @@ def by_tile(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
     batch, heads, positions, size = query.shape
     limit = min(_SCORES_PER_TILE // positions**2, batch * heads // 2)
     per_tile = _fast.largest_divisor(batch * heads, limit)
-    wide = jnp.float64 if query.dtype == jnp.float64 else jnp.float32
+    wide = wide_type(query)
     tiles = [a.reshape(-1, per_tile, positions, size).astype(wide) for a in (query, key, value)]
-    return _tiled(*tiles).reshape(query.shape).astype(value.dtype)
+    return (_thin if size <= _THIN_HEAD else _tiled)(*tiles).reshape(query.shape).astype(value.dtype)
 
 
 def _pairs(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -57,6 +59,51 @@ def _tiled(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
 
 
 _tiled.defvjp(_forward, lambda saved, grad: lax.map(_tile_backward, (*saved, grad)))
+
+
+def _append(a: jax.Array, column: Any) -> jax.Array:
+    return jnp.concatenate([a, jnp.broadcast_to(column, (*a.shape[:-1], 1)).astype(a.dtype)], -1)
+
+
+def _outer(a: jax.Array, b: jax.Array) -> jax.Array:
+    return (a[..., :, None] * b[..., None, :]).reshape(*a.shape[:-1], -1)
+
+
+def _weighted_sums(tile: Any) -> tuple[jax.Array, jax.Array]:
+    query, key, columns = tile
+    scores = _pairs(query, key)
+    peak = scores.max(-1, keepdims=True)
+    sums = jnp.exp(scores - peak) @ columns
+    return sums / sums[..., -1:], peak + jnp.log(sums[..., -1:])
+
+
+@jax.custom_vjp
+def _thin(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    """For tiny heads, where the time goes on passes over the scores and not on arithmetic.
+
+    The score gradient is p_ij (g_i . v_j - g_i . o_i): the weights times a matrix of rank size + 1. So
+    every gradient is the weights times a few outer products, and each direction needs one pass.
+    """
+    return lax.map(_weighted_sums, (query, key, _append(value, 1)))[0][..., :-1]
+
+
+def _thin_forward(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Any]:
+    key = key - key.mean(-2, keepdims=True)  # softmax ignores it, and it would cost the moments precision
+    moments, log_total = lax.map(_weighted_sums, (query, key, _outer(_append(value, 1), _append(key, 1))))
+    moments = moments.reshape(*query.shape[:-1], -1, query.shape[-1] + 1)
+    return moments[..., :-1, -1], (query, key, value, moments, log_total)
+
+
+def _thin_backward(saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    query, key, value, moments, log_total = saved
+    signal = _append(grad, -(grad * moments[..., :-1, -1]).sum(-1, keepdims=True))
+    operands = _append(key, 1), _append(query, -log_total), _outer(signal, _append(query, 1))
+    sums = lax.map(lambda tile: jnp.exp(_pairs(tile[0], tile[1])) @ tile[2], operands).reshape(moments.shape)
+    query_grad = (signal[..., None] * moments[..., :-1]).sum(-2)
+    return query_grad, (_append(value, 1)[..., None] * sums[..., :-1]).sum(-2), sums[..., :-1, -1]
+
+
+_thin.defvjp(_thin_forward, _thin_backward)
 
 
 def fused_applies(query: jax.Array) -> bool:

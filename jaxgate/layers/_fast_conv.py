@@ -10,11 +10,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxgate.layers import _fast
+from jaxgate.layers.moments import wide_type
 
-_PIXELS_PER_CHUNK = 8192
+_PIXELS_PER_CHUNK = 4096
+_LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 
 def conv_general_dilated(
@@ -31,47 +34,85 @@ def conv_general_dilated(
 
 def _plain(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     padding = [(kernel.shape[0] // 2,) * 2] * 2
-    layout = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=layout)
+    return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=_LAYOUT)
 
 
-def _windows(x: jax.Array, axis: int, size: int, stride: int) -> list[jax.Array]:
-    """What each of a kernel's `size` taps sees along one axis."""
-    length = x.shape[axis]
-    padded = jnp.pad(x, [(size // 2,) * 2 if a == axis else (0, 0) for a in range(x.ndim)])
-    return [lax.slice_in_dim(padded, tap, tap + length, stride, axis) for tap in range(size)]
-
-
-def _contract_pixels(left: list[jax.Array], right: list[jax.Array]) -> jax.Array:
-    a, b = (jnp.concatenate(parts, -1) for parts in (left, right))
+def _contract_pixels(a: jax.Array, b: jax.Array) -> jax.Array:
     a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
-    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), preferred_element_type=_wide(a))
+    return lax.dot_general(a, b, (((0,), (0,)), ((), ())), preferred_element_type=wide_type(a))
 
 
-def _wide(x: jax.Array) -> Any:
-    return jnp.float64 if x.dtype == jnp.float64 else jnp.float32
+def _write_shifts(buffer: jax.Array, x: jax.Array, first: jax.Array, axis: int, shifts: range) -> jax.Array:
+    """Copies a chunk of x once for each shift along `axis`, side by side. The borders keep their zeros."""
+    for slot, shift in enumerate(shifts):
+        if abs(shift) < x.shape[axis]:
+            source: list[Any] = [first, 0, 0, 0]
+            target, sizes = [0, 0, 0, slot * x.shape[-1]], [len(buffer), *x.shape[1:]]
+            source[axis], target[axis], sizes[axis] = max(shift, 0), max(-shift, 0), sizes[axis] - abs(shift)
+            buffer = lax.dynamic_update_slice(buffer, lax.dynamic_slice(x, source, sizes), target)
+    return buffer
 
 
-def _chunk_gradient(x: jax.Array, grad: jax.Array, size: int, stride: int) -> jax.Array:
-    channels = x.shape[-1]
-    rows = _windows(x, 1, size, stride)
-    if stride > 1:
-        patches = [patch for row in rows for patch in _windows(row, 2, size, stride)]
-        return _contract_pixels(patches, [grad]).reshape(size, size, channels, -1)
-    # Shifting x by rows and the gradient by columns copies 2k images where im2col copies k * k.
-    product = _contract_pixels(rows, _windows(grad, 2, size, 1)[::-1])
-    return product.reshape(size, channels, size, -1).transpose(0, 2, 1, 3)
+def _dense_kernel_gradient(x: jax.Array, grad: jax.Array, size: int, images: int) -> jax.Array:
+    """Shifting x by rows and the gradient by columns copies 2k images where im2col copies k * k."""
+    shifts = range(-(size // 2), size // 2 + 1)
+
+    def add_chunk(index: jax.Array, carry: Any) -> Any:
+        total, rows, columns = carry
+        rows = _write_shifts(rows, x, index * images, 1, shifts)
+        columns = _write_shifts(columns, grad, index * images, 2, shifts[::-1])
+        return total + _contract_pixels(rows, columns), rows, columns
+
+    rows, columns = (jnp.tile(jnp.zeros_like(a)[:images], (1, 1, 1, size)) for a in (x, grad))
+    start = jnp.zeros_like(_contract_pixels(rows, columns)), rows, columns
+    total = lax.fori_loop(0, len(x) // images, add_chunk, start)[0]
+    return total.reshape(size, x.shape[-1], size, -1).transpose(0, 2, 1, 3)
 
 
-def _chunked_gradient(x: jax.Array, kernel: jax.Array, grad: jax.Array, stride: int) -> jax.Array:
-    images = _fast.largest_divisor(len(x), _PIXELS_PER_CHUNK // (x.shape[1] * x.shape[2]))
-    chunks = [a.reshape(-1, images, *a.shape[1:]) for a in (x, grad)]
-    parts = lax.map(lambda pair: _chunk_gradient(pair[0], pair[1], len(kernel), stride), chunks)
-    return parts.sum(0).astype(kernel.dtype)
+def _strided_kernel_gradient(x: jax.Array, grad: jax.Array, size: int, stride: int, images: int) -> jax.Array:
+    _, height, width, channels = x.shape
+
+    def chunk(first: jax.Array) -> jax.Array:
+        x_part, grad_part = (lax.dynamic_slice_in_dim(a, first, images) for a in (x, grad))
+        padded = jnp.pad(x_part, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
+        taps = [padded[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(size, size)]
+        return _contract_pixels(jnp.concatenate(taps, -1), grad_part)
+
+    return lax.map(chunk, jnp.arange(0, len(x), images)).sum(0).reshape(size, size, channels, -1)
 
 
-def _xla_gradient(x: jax.Array, kernel: jax.Array, grad: jax.Array, stride: int) -> jax.Array:
-    return jax.vjp(lambda k: _plain(x, k, stride), kernel)[1](grad)[0]
+def _kernel_gradient(x: jax.Array, grad: jax.Array, size: int, stride: int) -> jax.Array:
+    # Chunks are sliced inside the loops: given a reshaped x, XLA computes x a second time.
+    images = _fast.largest_divisor(len(x), _PIXELS_PER_CHUNK // (grad.shape[1] * grad.shape[2]))
+    if stride == 1:
+        return _dense_kernel_gradient(x, grad, size, images)
+    return _strided_kernel_gradient(x, grad, size, stride, images)
+
+
+def _strided_input_gradient(x: jax.Array, kernel: jax.Array, grad: jax.Array) -> jax.Array:
+    """For a 3x3 kernel at stride 2: one dense 2x2 convolution gives the four pixels of each output cell."""
+    (batch, height, width, channels), (_, rows, columns, features) = x.shape, grad.shape
+    taps = jnp.pad(kernel, [(1, 0), (1, 0), (0, 0), (0, 0)]).reshape(2, 2, 2, 2, channels, features)
+    taps = taps[::-1, :, ::-1].transpose(0, 2, 5, 1, 3, 4).reshape(2, 2, features, -1)
+    cells = lax.conv_general_dilated(grad, taps, (1, 1), [(0, 1), (0, 1)], dimension_numbers=_LAYOUT)
+    pixels = cells.reshape(batch, rows, columns, 2, 2 * channels).swapaxes(2, 3)
+    return pixels.reshape(batch, 2 * rows, 2 * columns, channels)[:, :height, :width]
+
+
+def _xla_gradients(
+    x: jax.Array, kernel: jax.Array, grad: jax.Array, stride: int
+) -> tuple[jax.Array, jax.Array]:
+    return jax.vjp(partial(_plain, stride=stride), x, kernel)[1](grad)
+
+
+def _cpu_gradients(
+    x: jax.Array, kernel: jax.Array, grad: jax.Array, stride: int
+) -> tuple[jax.Array, jax.Array]:
+    if (len(kernel), stride) == (3, 2):
+        x_grad = _strided_input_gradient(x, kernel, grad)
+    else:
+        (x_grad,) = jax.vjp(lambda x: _plain(x, kernel, stride), x)[1](grad)
+    return x_grad, _kernel_gradient(x, grad, len(kernel), stride).astype(kernel.dtype)
 
 
 def _forward(x: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, Any]:
@@ -79,10 +120,8 @@ def _forward(x: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, A
 
 
 def _backward(stride: int, saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, kernel = saved
-    (x_grad,) = jax.vjp(lambda x: _plain(x, kernel, stride), x)[1](grad)
-    cpu, default = partial(_chunked_gradient, stride=stride), partial(_xla_gradient, stride=stride)
-    return x_grad, lax.platform_dependent(x, kernel, grad, cpu=cpu, default=default)
+    cpu, default = partial(_cpu_gradients, stride=stride), partial(_xla_gradients, stride=stride)
+    return lax.platform_dependent(*saved, grad, cpu=cpu, default=default)
 
 
 _conv = jax.custom_vjp(_plain, nondiff_argnums=(2,))

@@ -19,8 +19,13 @@ class Moments(NamedTuple):
     example_mean: jax.Array
 
 
+def wide_type(x: jax.Array) -> Any:
+    """The type to accumulate x in."""
+    return jnp.float64 if x.dtype == jnp.float64 and jax.config.jax_enable_x64 else jnp.float32
+
+
 def at_least_float32(x: jax.Array) -> jax.Array:
-    return jnp.asarray(x, jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+    return jnp.asarray(x, wide_type(x))
 
 
 def _sum(x: jax.Array, axes: tuple[int, ...], mask: jax.Array | None) -> jax.Array:

@@ -6,11 +6,11 @@ from typing import Literal
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 from flax.typing import Dtype, Initializer
 
 from jaxgate.layers import BatchNorm
 from jaxgate.layers.common import LayerFactory, Tap, apply_layer, conv, he_normal, torch_uniform
+from jaxgate.layers.moments import wide_type
 
 
 class Backbone(nn.Module, kw_only=True):
@@ -64,9 +64,7 @@ class Backbone(nn.Module, kw_only=True):
 
     @nn.nowrap
     def classify(self, x: jax.Array) -> jax.Array:
-        pooled = Tap(name="features")(x).mean(
-            (1, 2), dtype=jnp.float64 if x.dtype == jnp.float64 else jnp.float32
-        )
+        pooled = Tap(name="features")(x).mean((1, 2), dtype=wide_type(x))
         bound = pooled.shape[-1] ** -0.5
 
         def torch_bias(key: jax.Array, shape: tuple[int, ...], dtype: Dtype) -> jax.Array:

@@ -1,0 +1,1 @@
+"""Speed and memory against plain Flax and PyTorch. Run `python -m benchmarks` in a clone."""

@@ -1,0 +1,108 @@
+"""Runs the benchmarks, and prints Markdown tables."""
+
+import argparse
+import os
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from benchmarks import workers
+from benchmarks.networks import NETWORKS
+
+ALL = ("jaxgate", "flax", "torch")
+GROUPS = {
+    "convolution": {"bn": ALL, "iebn": ALL, "quotient": ALL, "bn_projection": ("jaxgate",)},
+    "attention": {"self": ALL, "mha": ALL},
+    "sweep": {"sweep": ("jaxgate", "flax"), "single": ("jaxgate",)},
+}
+# Rates on the left are divided by rates on the right, round by round.
+PAIRS = (("bn", "iebn"), ("bn_projection", "quotient"), ("sweep", "single"))
+
+
+def spread(values: Any, spec: str) -> str:
+    low, median, high = np.percentile(values, (25, 50, 75))
+    return f"{median:{spec}} ({low:{spec}} to {high:{spec}})"
+
+
+def time_group(group: dict[str, tuple[str, ...]], weights: dict[str, Any], rounds: int) -> dict[Any, Any]:
+    results: dict[Any, Any] = {}
+    with ExitStack() as stack:
+        processes = {
+            (name, kind): stack.enter_context(workers.new_process()) for name in group for kind in group[name]
+        }
+        for (name, kind), process in processes.items():
+            losses, compile_seconds = process.submit(workers.prepare, kind, name, weights[name]).result()
+            results[name, kind] = {"losses": losses, "compile": compile_seconds, "rates": []}
+            # Later losses depend on the gradients too. The tolerance allows for a GPU's TF32.
+            np.testing.assert_allclose(
+                losses, results[name, "jaxgate"]["losses"], rtol=2e-3, err_msg=f"{name} {kind}"
+            )
+        for turn in range(rounds):
+            for key in list(processes)[:: -1 if turn % 2 else 1]:
+                images = NETWORKS[key[0]].batch_size * NETWORKS[key[0]].seeds
+                results[key]["rates"].append(
+                    images / processes[key].submit(workers.seconds_per_step).result()
+                )
+        for key, process in processes.items():
+            results[key]["peak"] = process.submit(workers.peak_gigabytes).result()
+    return results
+
+
+def print_group(results: dict[Any, Any], peak_rate: float, flops: dict[str, float]) -> None:
+    print(
+        "\n| Network | Code | Images/s | jaxgate's lead | First step, extra s | Peak GB | Share of matmul rate |"
+    )
+    print("|---" * 7 + "|")
+    for (name, kind), row in results.items():
+        lead = (
+            ""
+            if kind == "jaxgate"
+            else spread(np.divide(results[name, "jaxgate"]["rates"], row["rates"]), ".2f")
+        )
+        share = np.median(row["rates"]) * flops[name] / peak_rate
+        cells = (name, kind, spread(row["rates"], ".0f"), lead, f"{row['compile']:.0f}", f"{row['peak']:.2f}")
+        print(f"| {' | '.join(cells)} | {share:.0%} |")
+    for left, right in PAIRS:
+        if (left, "jaxgate") in results:
+            ratios = np.divide(results[left, "jaxgate"]["rates"], results[right, "jaxgate"]["rates"])
+            print(f"\njaxgate's rate, {left} over {right}: {spread(ratios, '.2f')}", flush=True)
+
+
+def print_scaling() -> None:
+    from benchmarks.whole_runs import scaled_run
+
+    print("\n| Seeds | Images | Seconds | Peak GB |\n|---|---|---|---|")
+    for seeds, images in ((1, 2560), (10, 2560), (1, 25600)):
+        seconds, peak = workers.in_new_process(scaled_run, seeds, images)
+        print(f"| {seeds} | {images} | {seconds:.1f} | {peak:.2f} |", flush=True)
+
+
+def main() -> None:
+    parts = [*GROUPS, "loop", "scaling"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--rounds", type=int, default=11)
+    arguments = parser.parse_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share one GPU
+
+    names = [name for part in arguments.only for name in GROUPS.get(part, ["bn"])]
+    weights = workers.in_new_process(workers.make_weights, names)
+    device, peak_rate, flops = workers.in_new_process(workers.describe_machine, names)
+    print(
+        f"{device}, {os.cpu_count()} cores, {peak_rate / 1e9:.0f} GFLOP/s. Medians (quartiles).", flush=True
+    )
+    for part in arguments.only:
+        if part in GROUPS:
+            print_group(time_group(GROUPS[part], weights, arguments.rounds), peak_rate, flops)
+        elif part == "scaling":
+            print_scaling()
+        else:
+            from benchmarks.whole_runs import loop_share
+
+            shares = workers.in_new_process(loop_share, weights["bn"], max(1, arguments.rounds // 3))
+            print(f"\nThe whole loop against the bare step: {spread(shares, '.0%')}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""jaxgate's step, built and laid out as `jaxgate train` does it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.networks import ALPHA, LEARNING_RATE, Network
+from jaxgate import runtime
+from jaxgate.config import Config
+from jaxgate.config_files import load_config
+from jaxgate.data import Preprocessing
+from jaxgate.interop import from_torch
+from jaxgate.training import TrainState, sweep
+from jaxgate.training.program import Program, empty_totals
+
+UNCHANGED = Preprocessing(image_shape=(32, 32, 3), mean=(0,), std=(1,), class_names=tuple("0123456789"))
+
+
+def config_for(network: Network) -> Config:
+    model = {
+        "norm": "iebn" if network.iebn else "bn",
+        "block": "quotient" if network.quotient else "residual",
+        "alpha": ALPHA,
+        "shortcut": "conv3x3" if network.projection else "pad",
+        "attention": {0: None, 1: "self"}.get(network.heads, "mha"),
+    }
+    train = {"batch_size": network.batch_size, "epochs": 1}
+    return load_config(
+        {"seeds": network.seeds, "model": model, "train": train, "optimizer.schedule": "constant"}
+    )
+
+
+def make_step(network: Network, weights: dict[str, Any], images: Any, labels: Any) -> Callable[[], Any]:
+    runtime.keep_freed_memory()
+    config = config_for(network)
+    program = Program(config, UNCHANGED, network.batch_size)
+    layout = program.layout(config)
+    state = jax.device_get(
+        TrainState.create(from_torch(weights)[1], program.optimizer, rate_scale=LEARNING_RATE)
+    )
+    groups = [sweep.place([(state, empty_totals())], layout) for _ in range(0, network.seeds, layout.lanes)]
+    batch = {"image": np.stack([images] * layout.lanes), "label": np.stack([labels] * layout.lanes)}
+    batch, (train_step, _) = jax.device_put(batch, layout.sharding("seed", "data")), program.lifted(layout)
+
+    def step() -> Any:
+        for index, carry in enumerate(groups):
+            groups[index] = train_step(carry, batch)
+        return groups[-1][1]["loss"]  # summed over the steps so far
+
+    return step

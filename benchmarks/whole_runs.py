@@ -1,0 +1,59 @@
+"""Times `train` itself: against its bare step, and as the seeds or the images grow."""
+
+import tempfile
+import time
+from typing import Any
+
+import numpy as np
+
+from benchmarks import workers
+from benchmarks.networks import NETWORKS
+from benchmarks.ours import UNCHANGED, config_for
+from jaxgate import runtime
+from jaxgate.config import Config
+from jaxgate.config_files import load_config
+from jaxgate.data import Dataset, Split
+from jaxgate.training import train
+
+
+def _dataset(count: int) -> Dataset:
+    random = np.random.default_rng(0)
+    images = random.integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
+    return Dataset(Split.whole(images, random.integers(10, size=count)), None, None, UNCHANGED)
+
+
+def _seconds(config: Config, dataset: Dataset) -> float:
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        train(config, folder, dataset)
+        return time.perf_counter() - started
+
+
+def loop_share(weights: dict[str, Any], rounds: int, steps: int = 40) -> list[float]:
+    """Bare time over whole-run time. A run includes initialisation, augmentation, logs and a checkpoint."""
+    workers.prepare("jaxgate", "bn", weights)
+    config = config_for(NETWORKS["bn"])
+    config = config.model_copy(
+        update={"data": config.data.model_copy(update={"crop_padding": 4, "flip": True})}
+    )
+    dataset = _dataset(steps * config.train.batch_size)
+    _seconds(config, dataset)  # compiles
+
+    def bare() -> float:
+        return sum(workers.seconds_per_step() for _ in range(steps // 4)) / (steps // 4) * steps
+
+    shares, before = [], bare()
+    for _ in range(rounds):
+        whole, after = _seconds(config, dataset), bare()
+        shares.append((before + after) / 2 / whole)
+        before = after
+    return shares
+
+
+def scaled_run(seeds: int, images: int) -> tuple[float, float]:
+    """Seconds after compilation, and peak gigabytes, for one epoch of a narrow ResNet-8."""
+    runtime.keep_freed_memory()
+    settings = {"model": {"name": "resnet8", "width": 4}, "train": {"epochs": 1}}
+    dataset = _dataset(images)
+    _seconds(load_config(settings), dataset)
+    return _seconds(load_config(settings | {"seeds": seeds}), dataset), workers.peak_gigabytes()
