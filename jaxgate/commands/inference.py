@@ -17,7 +17,6 @@ from jaxgate.data.decoding import LazyImages
 from jaxgate.data.folders import encoded_files, image_files
 from jaxgate.errors import InputError
 from jaxgate.training import StoredRun, open_run
-from jaxgate.training.program import Program
 
 _PREDICTION_BATCH = 32
 
@@ -47,14 +46,11 @@ def evaluate(arguments: Namespace) -> None:
     run = open_run(arguments.run)
     runtime.cache_compilations()
     split = _test_split(run, arguments)
-    config = run.config.model_copy(update={"mesh": type(run.config.mesh)(), "seeds": run.config.seeds[:1]})
-    program = Program(config, run.preprocessing, config.train.batch_size)
     rows = []
     for seed in run.config.seeds if arguments.seed is None else [arguments.seed]:
-        score = {"accuracy": None, "loss": None, "examples": 0}
         status = run.latest_record(seed)["status"]
-        if status != "diverged":
-            (score,) = program.evaluate([jax.device_get(run.variables(seed))], split, program.layout(config))
+        unscored = {"accuracy": None, "loss": None, "examples": 0}
+        score = unscored if status == "diverged" else run.evaluate(split, seed)
         rows.append({"seed": seed, "status": status} | {f"test_{key}": value for key, value in score.items()})
     if arguments.json:
         print(json.dumps({"seeds": rows}, indent=1))

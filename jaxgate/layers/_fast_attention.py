@@ -19,17 +19,20 @@ def by_tile(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
     limit = min(_SCORES_PER_TILE // positions**2, batch * heads // 2)
     per_tile = _fast.largest_divisor(batch * heads, limit)
     wide = wide_type(query)
-    tiles = [a.reshape(-1, per_tile, positions, size).astype(wide) for a in (query, key, value)]
+    stack = (
+        (per_tile,) if per_tile > 1 else ()
+    )  # an axis of size 1 keeps XLA from fusing exp into the products
+    tiles = [a.reshape(-1, *stack, positions, size).astype(wide) for a in (query, key, value)]
     return (_thin if size <= _THIN_HEAD else _tiled)(*tiles).reshape(query.shape).astype(value.dtype)
 
 
 def _pairs(a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum("hqd,hkd->hqk", a, b)
+    return jnp.einsum("...qd,...kd->...qk", a, b)
 
 
 def _per_key(weights: jax.Array, a: jax.Array) -> jax.Array:
     # Written so that XLA transposes the thin operand and not the scores.
-    return (a.swapaxes(1, 2) @ weights).swapaxes(1, 2)
+    return (a.mT @ weights).mT
 
 
 def _tile_forward(tile: Any) -> tuple[jax.Array, jax.Array]:

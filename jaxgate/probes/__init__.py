@@ -4,7 +4,7 @@ from jaxgate.probes.gates import gate_statistics
 from jaxgate.probes.gradcam import grad_cam
 from jaxgate.probes.maps import attention_maps, branch_maps, cbam_gates
 from jaxgate.probes.noise import batch_noise
-from jaxgate.probes.taps import layer_outputs, layer_shapes
+from jaxgate.probes.taps import layer_outputs, layer_shapes, run_tapped
 
 __all__ = [
     "attention_maps",
@@ -15,4 +15,5 @@ __all__ = [
     "grad_cam",
     "layer_outputs",
     "layer_shapes",
+    "run_tapped",
 ]

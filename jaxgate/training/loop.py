@@ -62,7 +62,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._feed = TrainingFeed(self.dataset, self.config, self.layout)
-        self._probes = RunProbes(self.config.probes, self.program.model, self.dataset)
+        self._probes = RunProbes(self.config, self.program.model, self.dataset)
         self._schedule = make_schedule(
             self.config.optimizer, self.program.steps_per_epoch, self.config.train.epochs
         )

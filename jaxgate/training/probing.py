@@ -5,8 +5,9 @@ from typing import Any
 import flax.linen as nn
 import numpy as np
 
-from jaxgate.config import ProbeConfig
+from jaxgate.config import Config
 from jaxgate.data import Dataset, Split
+from jaxgate.models import build_model
 from jaxgate.probes import batch_noise, gate_statistics
 
 _GATE_IMAGES = 128
@@ -14,8 +15,11 @@ _NOISE_POOL = 1024
 
 
 class RunProbes:
-    def __init__(self, config: ProbeConfig, model: nn.Module, dataset: Dataset) -> None:
-        self._config, self._model, self._dataset = config, model, dataset
+    def __init__(self, config: Config, model: nn.Module, dataset: Dataset) -> None:
+        self._config, self._model, self._dataset = config.probes, model, dataset
+        if config.model.stats_group_size:  # the noise probe sets the size of the statistics' batch itself
+            ungrouped = config.model.model_copy(update={"stats_group_size": None})
+            self._model = build_model(ungrouped, dataset.num_classes)
 
     def _sample(self, split: Split, count: int) -> tuple[np.ndarray, np.ndarray]:
         indices = np.random.RandomState(0).permutation(len(split))[:count]

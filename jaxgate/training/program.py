@@ -14,7 +14,7 @@ from jaxgate.data import Dataset, Preprocessing, Split
 from jaxgate.data.augment import Augment
 from jaxgate.errors import InputError
 from jaxgate.layers.calls import frozen_gate_paths
-from jaxgate.models import check_model, count_parameters
+from jaxgate.models import build_model, check_model, count_parameters
 from jaxgate.models.parts import import_factory
 from jaxgate.training import sweep
 from jaxgate.training.cost import Cost, estimate_cost
@@ -23,7 +23,6 @@ from jaxgate.training.mesh import Layout, choose_layout
 from jaxgate.training.optimizers import make_optimizer
 from jaxgate.training.state import TrainState, init_state
 from jaxgate.training.step import Batch, make_eval_step, make_train_step
-from jaxgate.training.stored_run import model_for
 
 _PROGRAMS_KEPT = 4
 _programs: OrderedDict[Any, "Program"] = OrderedDict()
@@ -46,7 +45,8 @@ class Program:
             )
         self.total_steps = self.steps_per_epoch * config.train.epochs
         shape, classes = preprocessing.image_shape, len(preprocessing.class_names)
-        self.model = model_for(config, classes)
+        dtype = jnp.bfloat16 if config.train.dtype == "bfloat16" else None
+        self.model = build_model(config.model, classes, dtype=dtype)
         self.variable_shapes = check_model(self.model, shape, classes)
         if not self.variable_shapes.get("params"):
             raise InputError("the model has no parameters to train")

@@ -32,11 +32,9 @@ def check_run(config: Config, dataset: Dataset) -> tuple[Program, Layout, Any]:
         require("grain", "stream", "data.stream")
     if config.log.tensorboard:
         require("tensorboardX", "tensorboard", "log.tensorboard")
-    probes, group = config.probes, config.model.stats_group_size
+    probes = config.probes
     if probes.noise and max(*probes.noise_batch_sizes, probes.noise_examples) > len(dataset.train):
         raise InputError(f"the noise probe needs more than the {len(dataset.train)} training images")
-    if probes.noise and group and any(size % group for size in probes.noise_batch_sizes):
-        raise InputError(f"probes.noise_batch_sizes must be multiples of model.stats_group_size={group}")
     return (
         program,
         program.layout(config),

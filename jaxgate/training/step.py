@@ -22,6 +22,7 @@ TrainStep = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
 
 def score(logits: jax.Array, labels: jax.Array, label_smoothing: float = 0.0) -> Metrics:
     """Sums over the examples that have a label. A label of -1 counts for nothing."""
+    chex.assert_rank(labels, 1)
     chex.assert_shape(logits, (len(labels), None))
     logits, counted = at_least_float32(logits), labels >= 0
     targets = optax.smooth_labels(jax.nn.one_hot(labels, logits.shape[-1]), label_smoothing)
@@ -52,6 +53,7 @@ def make_train_step(
     *,
     augment: Callable[[jax.Array, jax.Array], jax.Array] | None = None,
     label_smoothing: float = 0.0,
+    objective: Callable[[Any, Batch], Metrics] | None = None,
     axis_name: str | None = None,
     fast_paths: bool = True,
 ) -> TrainStep:
@@ -60,6 +62,8 @@ def make_train_step(
     Args:
       model: any module with `__call__(x, *, train)` that returns logits.
       augment: maps images, and one random key for each, to the network's input.
+      objective: replaces cross-entropy. It maps the model's outputs, and the batch as the model saw it,
+        to batch means, of which "loss" is minimised.
       axis_name: the batch axis of your `pmap` or `shard_map`. Leave it None under `jit`, shardings or not.
       fast_paths: use the faster reverse-mode kernels. Turn them off to take a `jvp` through the step, or
         where `jit` shards the batch over CPU devices.
@@ -70,37 +74,36 @@ def make_train_step(
     def device_mean(tree: Any) -> Any:
         return tree if axis_name is None else lax.pmean(tree, axis_name)
 
+    def measure(outputs: Any, batch: Batch) -> Metrics:
+        if objective is not None:
+            return device_mean(objective(outputs, batch))
+        sums = device_mean(score(outputs, batch["label"], label_smoothing))
+        return {"loss": sums["loss"] / sums["examples"], "accuracy": sums["correct"] / sums["examples"]}
+
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        images, labels = batch["image"], batch["label"]
-        chex.assert_rank(labels, 1)
-        chex.assert_equal_shape_prefix([images, labels], 1)
+        images = batch["image"]
         device = 0 if axis_name is None else lax.axis_index(axis_name)
         augment_key, model_key = jax.random.split(jax.random.fold_in(seed_key(state.seed), state.step))
         if augment is not None:
-            positions = device * len(labels) + jnp.arange(len(labels))
+            positions = device * len(images) + jnp.arange(len(images))
             images = augment(images, jax.vmap(jax.random.fold_in, (None, 0))(augment_key, positions))
-        # Flax serves any stream that it is not given from "params".
-        rngs = dict(
-            zip(("params", "dropout"), jax.random.split(jax.random.fold_in(model_key, device)), strict=True)
-        )
+        other_key, dropout_key = jax.random.split(jax.random.fold_in(model_key, device))
+        rngs = {"dropout": dropout_key, "params": other_key}  # Flax serves any other stream from "params"
+        mutable = [name for name in state.variables if name != "params"]
 
-        def objective(params: Any) -> tuple[jax.Array, Any]:
-            mutable = [name for name in state.variables if name != "params"]
+        def loss(params: Any) -> tuple[jax.Array, Any]:
             with use_fast_paths(fast_paths), nn.intercept_methods(_statistics_guard(axis_name)):
-                logits, updated = model.apply(
-                    state.variables | {"params": params}, images, train=True, mutable=mutable, rngs=rngs
-                )
-            sums = device_mean(score(logits, labels, label_smoothing))
-            return sums["loss"] / sums["examples"], (sums["correct"] / sums["examples"], dict(updated))
+                variables = state.variables | {"params": params}
+                outputs, updated = model.apply(variables, images, train=True, mutable=mutable, rngs=rngs)
+            metrics = measure(outputs, {**batch, "image": images})
+            return metrics["loss"], (metrics, dict(updated))
 
-        (loss, (accuracy, updated)), grads = jax.value_and_grad(objective, has_aux=True)(state.params)
+        grads, (metrics, updated) = jax.grad(loss, has_aux=True)(state.params)
         # shard_map has already combined the gradients, and this changes nothing; pmap has not.
         updates, opt_state = optimizer.update(device_mean(grads), state.opt_state, state.params)
         params = optax.apply_updates(state.params, optax.tree.scale(state.rate_scale, updates))
-        state = state.replace(step=state.step + 1, opt_state=opt_state).with_variables(
-            updated | {"params": params}
-        )
-        return state, {"loss": loss, "accuracy": accuracy}
+        state = state.replace(step=state.step + 1, opt_state=opt_state)
+        return state.with_variables(updated | {"params": params}), metrics
 
     return step
 

@@ -9,19 +9,14 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 
-from jaxgate.config import Config
+from jaxgate.config import Config, MeshConfig
 from jaxgate.config_files import validate
-from jaxgate.data import Preprocessing
+from jaxgate.data import Preprocessing, Split
 from jaxgate.errors import InputError
-from jaxgate.models import build_model, check_model
 from jaxgate.storage import Location, as_path
 from jaxgate.training.checkpoints import SeedCheckpoints, restore_into, verified_record
+from jaxgate.training.program import Program
 from jaxgate.training.records import read_description
-
-
-def model_for(config: Config, num_classes: int) -> nn.Module:
-    dtype = jnp.bfloat16 if config.train.dtype == "bfloat16" else None
-    return build_model(config.model, num_classes, dtype=dtype)
 
 
 @dataclass(frozen=True)
@@ -32,8 +27,12 @@ class StoredRun:
     inputs: dict[str, Any]
 
     @cached_property
+    def _program(self) -> Program:
+        return Program(self.config, self.preprocessing, self.config.train.batch_size)
+
+    @property
     def model(self) -> nn.Module:
-        return model_for(self.config, len(self.preprocessing.class_names))
+        return self._program.model
 
     def latest_record(self, seed: int) -> dict[str, Any]:
         complete = SeedCheckpoints(self.folder, seed).complete()
@@ -58,8 +57,14 @@ class StoredRun:
             found |= state.get("collections", {})
         else:
             found = stored["best"]
-        template = check_model(self.model, self.preprocessing.image_shape)
-        return jax.tree.map(jnp.asarray, restore_into(template, found))
+        return jax.tree.map(jnp.asarray, restore_into(self._program.variable_shapes, found))
+
+    def evaluate(self, split: Split, seed: int | None = None) -> dict[str, Any]:
+        """One seed's "accuracy" and "loss" on `split`, and the number of "examples"."""
+        here = self.config.model_copy(update={"mesh": MeshConfig(), "seeds": (0,)})
+        return self._program.evaluate(
+            [jax.device_get(self.variables(seed))], split, self._program.layout(here)
+        )[0]
 
 
 def open_run(path: Location) -> StoredRun:

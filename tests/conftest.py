@@ -1,0 +1,61 @@
+import ipaddress
+import json
+import os
+import socket
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Set before JAX loads. Subprocesses inherit them.
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["NO_GCE_CHECK"] = "true"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # the tests' time goes on compiling
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])
+)
+_scratch = tempfile.TemporaryDirectory(prefix="jaxgate-tests-")
+os.environ["JAXGATE_CACHE"] = _scratch.name
+os.environ["TFDS_DATA_DIR"] = os.path.join(_scratch.name, "tfds")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def loopback_only():
+    resolve = socket.getaddrinfo
+
+    def guarded(host, *args, **kwargs):
+        if host not in (None, "localhost", socket.gethostname()):
+            assert host[0].isdigit() and ipaddress.ip_address(host).is_loopback, f"a test reached for {host}"
+        return resolve(host, *args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(socket, "getaddrinfo", guarded)
+        yield
+
+
+@pytest.fixture(scope="session")
+def fixtures():
+    if not os.environ.get("JAXGATE_FIXTURES"):
+        pytest.skip("JAXGATE_FIXTURES does not name the folder of reference outputs and data")
+    return Path(os.environ["JAXGATE_FIXTURES"])
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process. Returns its output; `status` is the exit status that it must give."""
+    from jaxgate.cli import main
+
+    def run(*arguments, status=0, as_json=False):
+        capsys.readouterr()
+        returned = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert returned == status, err
+        if status == 2:
+            assert err.splitlines()[-1].startswith("jaxgate: error: ") and "Traceback" not in err
+        return json.loads(out) if as_json else out + err
+
+    return run

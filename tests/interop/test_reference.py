@@ -1,0 +1,76 @@
+"""jaxgate against the outputs of the authors' own code."""
+
+import jax
+import numpy as np
+import pytest
+from flax import traverse_util
+
+from jaxgate import InputError
+from jaxgate.config import OptimizerConfig
+from jaxgate.interop import from_torch
+from jaxgate.training import TrainState, make_optimizer, make_train_step
+from tests.helpers import forward, relative_error
+
+NETWORKS = [
+    "iebn_basic14",
+    "iebn_bottleneck20",
+    "quotient14",
+    "quotient_baseline14",
+    "selfatt8",
+    "mha8",
+    "cbam8",
+]
+
+
+def group(reference, prefix):
+    return {key.removeprefix(prefix): reference[key] for key in reference if key.startswith(prefix)}
+
+
+def assert_each_layer_close(actual, expected):
+    assert relative_error(actual, expected) < 1e-4
+    for layer in expected:
+        assert relative_error(actual[layer], expected[layer]) < 1e-4, layer
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_logits_gradients_and_three_steps(fixtures, name):
+    reference = np.load(fixtures / "reference" / f"{name}.npz")
+    weights, alpha = group(reference, "weights/"), 1.7 if name == "quotient14" else None
+    model, variables = from_torch(weights, alpha)
+    batch = {"image": reference["images"], "label": reference["labels"]}
+    for train, key in ((False, "eval_logits"), (True, "train_logits")):
+        assert relative_error(forward(model, variables, batch["image"], train=train), reference[key]) < 1e-4
+
+    optimizer = make_optimizer(OptimizerConfig(learning_rate=0.01, weight_decay=0.01, schedule="constant"))
+    step, state = jax.jit(make_train_step(model, optimizer)), TrainState.create(variables, optimizer)
+    for index, expected_loss in enumerate(reference["sgd_losses"]):
+        state, metrics = step(state, batch)
+        assert metrics["loss"] == pytest.approx(expected_loss, rel=1e-4)
+        if index == 0:  # the momentum buffer now holds the gradient plus the decay
+            buffer, params = jax.device_get((state.opt_state[1].trace, variables["params"]))
+            grads = jax.tree.map(lambda total, value: total - 0.01 * value, buffer, params)
+            assert_each_layer_close(
+                grads, from_torch(weights | group(reference, "grads/"), alpha)[1]["params"]
+            )
+
+    expected = from_torch(group(reference, "after_sgd/"), alpha)[1]
+    assert_each_layer_close(state.params, expected["params"])
+    stats = traverse_util.flatten_dict(state.batch_stats)
+    for path, value in traverse_util.flatten_dict(expected["batch_stats"]).items():
+        assert relative_error(stats[path], value) < (
+            1e-2 if path[-1] == "var" else 1e-4
+        )  # PyTorch's is unbiased
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w: w | {"layer1.0.extra": np.ones(1)}, "unknown keys: layer1.0.extra"),
+        (lambda w: {k: v for k, v in w.items() if k != "bn1.running_var"}, "lacks keys: bn1.running_var"),
+        (lambda w: w | {"bn1.bias": np.ones(3)}, "'bn1.bias' has shape"),
+        (lambda w: {}, "not a ResNet"),
+    ],
+)
+def test_a_state_dict_must_fit_exactly(fixtures, change, message):
+    with pytest.raises(InputError, match=message):
+        from_torch(change(group(np.load(fixtures / "reference" / "cbam8.npz"), "weights/")))

@@ -1,0 +1,132 @@
+import json
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import jaxgate
+from jaxgate.config import MeshConfig
+from jaxgate.data import load_dataset
+from jaxgate.training import open_run, train
+from jaxgate.training.feeds import TrainingFeed
+from jaxgate.training.mesh import choose_layout
+from jaxgate.training.program import Program, program_for
+from tests.helpers import final_variables, forward, metric_lines, pixels, tiny, write_folders
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return folder, train(tiny({"seeds": [4, 2, 9]}), folder)
+
+
+def test_results_count_every_test_image_with_the_chosen_variables(run):
+    folder, results = run
+    assert results == json.loads((folder / "results.json").read_text()) and results["format"] == 1
+    dataset = load_dataset(tiny().data)
+    for seed in results["seeds"]:
+        model, variables = jaxgate.load_run(folder, seed=seed["seed"])
+        logits = forward(
+            model, variables, dataset.preprocessing.normalise(dataset.test.images()), train=False
+        )
+        assert seed["test_examples"] == 101
+        assert seed["test_accuracy"] == pytest.approx((logits.argmax(-1) == dataset.test.labels).mean())
+        assert seed["test_loss"] == pytest.approx(
+            -jax.nn.log_softmax(logits)[np.arange(101), dataset.test.labels].mean(), 1e-4
+        )
+        assert seed["test_accuracy"] > 0.3
+    assert (
+        json.loads((folder / "run.json").read_text())["environments"][0]["versions"]["jax"] == jax.__version__
+    )
+
+
+def test_validation_chooses_the_checkpoint_and_the_test_set_is_read_once(tmp_path, monkeypatch):
+    seen, accuracies = [], iter([0.5, 0.9, 0.7, 0.1])
+
+    def evaluate(self, variables, split, layout):
+        seen.append((len(split), variables[0]))
+        return [{"accuracy": next(accuracies), "loss": 1.0, "examples": len(split)}]
+
+    monkeypatch.setattr(Program, "evaluate", evaluate)
+    for _ in range(2):
+        (seed,) = train(tiny(), tmp_path)["seeds"]
+    assert [size for size, _ in seen] == [20, 20, 20, 101] and seed["best_epoch"] == 2
+    chex.assert_trees_all_equal(seen[1][1], seen[3][1], jax.device_get(jaxgate.load_run(tmp_path)[1]))
+
+
+def test_a_seed_does_not_depend_on_its_neighbours(run, tmp_path):
+    train(tiny({"seeds": [2, 7, 9], "mesh.seeds_per_device": 2}), tmp_path)
+    for seed in (2, 9):
+        chex.assert_trees_all_close(final_variables(tmp_path, seed), final_variables(run[0], seed), atol=1e-5)
+    assert not np.allclose(*(final_variables(tmp_path, seed)["params"]["head"]["kernel"] for seed in (2, 7)))
+
+
+def batches(config, seeds, steps):
+    layout = choose_layout(MeshConfig(seed=1, data=1, seeds_per_device=len(seeds)), len(seeds), 16, float)
+    return jax.device_get(list(TrainingFeed(load_dataset(config.data), config, layout).batches(seeds, steps)))
+
+
+def test_batches_depend_on_the_seed_and_the_step_alone(monkeypatch):
+    alone = batches(tiny(), [5], range(25))
+    monkeypatch.setattr("jaxgate.training.feeds.MAX_RESIDENT_BYTES", 0)
+    other_arm = tiny({"model.name": "resnet8", "optimizer.name": "adam"})
+    for step, batch in enumerate(batches(other_arm, [1, 5], range(9, 25)), 9):
+        np.testing.assert_array_equal(batch["image"][1], alone[step]["image"][0])
+        assert not np.array_equal(batch["image"][0], batch["image"][1])
+    assert len(np.unique(np.concatenate([batch["image"][0] for batch in alone[:11]]), axis=0)) == 176
+    assert not np.array_equal(alone[0]["label"], alone[11]["label"])
+
+
+def test_foreign_images_join_the_batch_and_carry_no_loss(tmp_path):
+    source = str(write_folders(tmp_path / "other", pixels(10, 12), [0, 1] * 5))
+    config = tiny({"data.mix_source": source, "data.mix_ratio": 0.25, "train.epochs": 1})
+    (mixed,), (plain,) = batches(config, [0], range(1)), batches(tiny(), [0], range(1))
+    np.testing.assert_array_equal(mixed["label"][0], [*plain["label"][0], -1, -1, -1, -1])
+    assert train(config, tmp_path / "run")["seeds"][0]["status"] == "finished"
+
+
+def test_a_diverged_seed_is_reported_and_the_others_finish(run, tmp_path, monkeypatch, caplog):
+    initial_states = Program.initial_states
+
+    def poison(self, seeds, *rest):
+        states = zip(seeds, initial_states(self, seeds, *rest), strict=True)
+        return [state.replace(rate_scale=np.float32(1e30)) if seed == 7 else state for seed, state in states]
+
+    monkeypatch.setattr(Program, "initial_states", poison)
+    sound, broken = train(tiny({"seeds": [2, 7], "mesh.seeds_per_device": 2}), tmp_path)["seeds"]
+    assert (broken["status"], broken["test_accuracy"]) == ("diverged", None) and 2 <= broken[
+        "diverged_at_step"
+    ] <= 3
+    assert sound["status"] == "finished" and "Seed 7 diverged" in caplog.text
+    chex.assert_trees_all_close(final_variables(tmp_path, 2), final_variables(run[0], 2), atol=1e-5)
+    assert "NaN" not in (tmp_path / "results.json").read_text()
+
+
+def test_seeds_and_learning_rates_share_one_compilation(run, tmp_path):
+    config = tiny({"seeds": [2], "optimizer.learning_rate": 0.01})
+    train(config, tmp_path)
+    program = program_for(config, load_dataset(config.data))
+    assert program is program_for(tiny(), load_dataset(config.data))
+    assert program.lifted(program.layout(config))[0]._cache_size() == 1
+    assert metric_lines(tmp_path)[0]["train_loss"] > metric_lines(run[0])[0]["train_loss"]
+
+
+def test_a_model_without_batch_stats_or_validation_with_tensorboard(tmp_path):
+    changes = {"model.options.batch_norm": False, "data.validation_fraction": 0, "log.tensorboard": True}
+    assert train(tiny(changes), tmp_path)["seeds"][0]["best_epoch"] == 3
+    assert list(jaxgate.load_run(tmp_path)[1]) == ["params"]
+    assert any(b"train_loss" in file.read_bytes() for file in (tmp_path / "tensorboard" / "seed_0").iterdir())
+
+
+def test_a_frozen_gate_keeps_its_parameters_in_bfloat16_under_adamw(tmp_path):
+    model = {"name": "resnet8", "width": 2, "norm": "iebn", "frozen_gate": True}
+    optimizer = {"name": "adamw", "weight_decay": 0.5, "learning_rate": 0.01}
+    train(
+        tiny({"model": model, "optimizer": optimizer, "train": {"dtype": "bfloat16", "epochs": 1}}), tmp_path
+    )
+    norm = final_variables(tmp_path)["params"]["stem_norm"]
+    assert (
+        (norm["gate_bias"] == -1).all() and (norm["scale"] != 1).all() and norm["scale"].dtype == np.float32
+    )
+    assert open_run(tmp_path).model.dtype == "bfloat16"
