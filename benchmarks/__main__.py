@@ -50,9 +50,7 @@ def time_group(group: dict[str, tuple[str, ...]], weights: dict[str, Any], round
 
 
 def print_group(results: dict[Any, Any], peak_rate: float, flops: dict[str, float]) -> None:
-    print(
-        "\n| Network | Code | Images/s | jaxgate's lead | First step, extra s | Peak GB | Share of matmul rate |"
-    )
+    print("\n| Network | Code | Images/s | jaxgate's lead | Compile s | Peak GB | Of matmul rate |")
     print("|---" * 7 + "|")
     for (name, kind), row in results.items():
         lead = (

@@ -35,5 +35,5 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{purpose} needs {module}: install jaxgate's '{extra}' extra (pip install '.[{extra}]' in a clone)"
+            f"{purpose} needs {module}: install the '{extra}' extra (pip install '.[{extra}]' in a clone)"
         ) from error

@@ -1,4 +1,4 @@
-"""Kills training at random moments, resumes it, and compares each result with an unbroken run's, bit for bit."""
+"""Kills training at random moments, resumes it, and compares it with an unbroken run, bit for bit."""
 
 import argparse
 import json
@@ -54,7 +54,7 @@ def _run_unbroken(settings: Sequence[str], out: Path) -> int:
 
 
 def _kill_once(settings: Sequence[str], out: Path, save_number: int, delay: float) -> bool:
-    """Kills `delay` seconds after that save begins (save 0 is the run's first file). True if it was running."""
+    """Kills `delay` seconds after that save begins (0 is the run's start). True if it was still running."""
     process, seen = _start(settings, out), set()
     while process.poll() is None and (len(seen) < save_number or not (out / "run.json").exists()):
         seen |= _saves(out)[0]

@@ -5,7 +5,6 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxgate import probes, runtime
@@ -33,9 +32,7 @@ def _labels(runs: list[StoredRun]) -> list[str]:
 def _explain_run(run: StoredRun, label: str, pixels: np.ndarray, arguments: Namespace) -> Pictures:
     model, variables, names = run.model, run.variables(arguments.seed), run.preprocessing.class_names
     images = run.preprocessing.normalise(pixels)
-    chances = np.asarray(
-        jax.jit(lambda v, x: jax.nn.softmax(model.apply(v, x, train=False)))(variables, images)
-    )
+    chances = np.asarray(run.probabilities(variables, pixels))
     classes = chances.argmax(-1)
     if arguments.class_name is not None:
         if arguments.class_name not in names:

@@ -4,7 +4,6 @@ import json
 from argparse import Namespace
 from pathlib import Path
 
-import jax
 import numpy as np
 
 from jaxgate import runtime
@@ -62,7 +61,7 @@ def evaluate(arguments: Namespace) -> None:
                 r["seed"],
                 r["status"],
                 percent(r["test_accuracy"]),
-                f"{r['test_loss'] or np.nan:.4f}",
+                "-" if r["test_loss"] is None else f"{r['test_loss']:.4f}",
                 r["test_examples"],
             )
             for r in rows
@@ -97,13 +96,12 @@ def predict(arguments: Namespace) -> None:
         run.variables(arguments.seed),
         run.preprocessing.class_names,
     )
-    classify = jax.jit(
-        lambda v, x: jax.nn.softmax(run.model.apply(v, run.preprocessing.normalise(x), train=False))
-    )
     rows = []
     for start in range(0, len(files), _PREDICTION_BATCH):
         indices = np.arange(start, min(start + _PREDICTION_BATCH, len(files)))
-        for index, chances in zip(indices, np.asarray(classify(variables, images[indices])), strict=True):
+        for index, chances in zip(
+            indices, np.asarray(run.probabilities(variables, images[indices])), strict=True
+        ):
             rows += [
                 {"image": str(files[index]), "class": names[label], "probability": float(chances[label])}
                 for label in np.argsort(-chances)[: arguments.top]

@@ -38,7 +38,7 @@ def _read_array(path: Path, rank: int, limit: float) -> np.ndarray:
 
 
 def read(entries: list[Path], limit: float) -> Source:
-    found = [(entry, kind) for entry in entries if (kind := describe(entry.name))]
+    found = [(entry, role) for entry in entries if (role := describe(entry.name))]
     if len({re.split("train|t10k|test", entry.name.lower())[0] for entry, _ in found}) > 1:
         raise InputError(f"{entries[0].parent} holds the IDX files of several datasets; keep one to a folder")
     files = {kind: entry for entry, kind in found}

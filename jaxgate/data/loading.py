@@ -142,6 +142,6 @@ def load_labelled(config: DataConfig, preprocessing: Preprocessing) -> Split:
     if not numbered or len(names) != len(known):
         stranger = next(name for name in names if name not in known)
         raise InputError(
-            f"{config.source} has {len(names)} classes, and {stranger!r} is not among the network's {len(known)}"
+            f"{config.source} has {len(names)} classes; {stranger!r} is not among the run's {len(known)}"
         )
     return split

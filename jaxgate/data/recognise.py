@@ -84,6 +84,6 @@ def read_source(config: DataConfig) -> Source:
     for name, part in source.parts.items():
         if len(part.images) != len(part.labels) or not len(part.labels):
             raise InputError(
-                f"{config.source}: the {name} split has {len(part.images)} images and {len(part.labels)} labels"
+                f"{config.source}: {name} has {len(part.images)} images and {len(part.labels)} labels"
             )
     return source

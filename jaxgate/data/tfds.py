@@ -128,13 +128,17 @@ def check_reachable(name: str, url: str) -> None:
         raise InputError(f"cannot download {name} from {url}: {problem}. {_USE_LOCAL}")
 
 
+def _has_tensorflow() -> bool:
+    return importlib.util.find_spec("tensorflow") is not None
+
+
 def _prepare(builder: Any, name: str) -> None:
     bundled = type(builder).__module__.startswith("tensorflow_datasets.")
     needs_extra = (
         f"{name} is not in {builder.data_dir}, and preparing it needs TensorFlow: install jaxgate's "
         f"'tfds-prepare' extra (pip install '.[tfds-prepare]' in a clone). {_USE_LOCAL}"
     )
-    if bundled and importlib.util.find_spec("tensorflow") is None:
+    if bundled and not _has_tensorflow():
         raise InputError(needs_extra)
     downloads = Path(builder.data_dir_root) / "downloads"
     if builder.url_infos and not builder.MANUAL_DOWNLOAD_INSTRUCTIONS and not any(downloads.rglob("*.INFO")):

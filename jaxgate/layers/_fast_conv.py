@@ -6,11 +6,11 @@ copy, which then takes half of a training step. Other platforms keep XLA's form.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxgate.layers import _fast
@@ -75,7 +75,10 @@ def _strided_kernel_gradient(x: jax.Array, grad: jax.Array, size: int, stride: i
     def chunk(first: jax.Array) -> jax.Array:
         x_part, grad_part = (lax.dynamic_slice_in_dim(a, first, images) for a in (x, grad))
         padded = jnp.pad(x_part, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
-        taps = [padded[:, i : i + height : stride, j : j + width : stride] for i, j in np.ndindex(size, size)]
+        taps = [
+            padded[:, i : i + height : stride, j : j + width : stride]
+            for i, j in product(range(size), repeat=2)
+        ]
         return _contract_pixels(jnp.concatenate(taps, -1), grad_part)
 
     return lax.map(chunk, jnp.arange(0, len(x), images)).sum(0).reshape(size, size, channels, -1)

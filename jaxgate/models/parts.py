@@ -97,7 +97,9 @@ def attention(config: ModelConfig, custom: LayerFactory | None) -> LayerFactory 
         options["residual"] = config.attention_residual
     if name in ("cbam", "se"):
         refuse(config, ("attention_scaled",), f"with model.attention={name!r}")
-        return partial(layers.CBAM if name == "cbam" else layers.SqueezeExcite, config.reduction, **options)
+        return partial(
+            layers.CBAM if name == "cbam" else layers.SqueezeExcite, reduction=config.reduction, **options
+        )
     if config.attention_scaled is not None:
         options["scaled"] = config.attention_scaled
     if name == "mha":
@@ -120,4 +122,5 @@ def block(config: ModelConfig, custom: LayerFactory | None, default_shortcut: st
     if config.block == "additive_twin":
         options = {"combine": "add"} | options
     kind = layers.QuotientBlock if is_quotient(config) else layers.ResidualBlock
-    return partial(kind, **{"shortcut": default_shortcut} | options)
+    options.setdefault("shortcut", default_shortcut)
+    return partial(kind, **options)

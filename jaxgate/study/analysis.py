@@ -157,7 +157,7 @@ def _comparisons(arms: list[Record], margin: float) -> list[Record]:
 
 def _warnings(arm: Record) -> Iterable[str]:
     if arm["diverged"]:
-        yield f"{arm['name']}: seeds {arm['diverged']} diverged. They count as chance accuracy in every figure."
+        yield f"{arm['name']}: seeds {arm['diverged']} diverged. Their test score counts as chance."
     for key, chosen in arm["chosen"].items():
         tried = [trial["values"][key] for trial in arm["trials"]]
         numeric = all(type(value) in (int, float) for value in tried) and len(set(tried)) > 1

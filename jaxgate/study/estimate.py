@@ -1,4 +1,4 @@
-"""A dry run: checks every arm against the data and the devices, and estimates the cost. Nothing is trained."""
+"""A dry run: checks every arm against the data and the devices, and estimates the cost."""
 
 import time
 from dataclasses import dataclass
@@ -43,10 +43,10 @@ class Estimate:
         ]
 
     def summary(self) -> str:
+        total, rate = _duration(sum(arm.seconds for arm in self.arms)), self.flops_per_second / 1e9
         return (
-            f"All {len(self.arms)} arms can run. From scratch: about {_duration(sum(a.seconds for a in self.arms))} "
-            f"plus compilation. That is rough: operation counts over a measured {self.flops_per_second / 1e9:,.0f} "
-            "GFLOP/s per device."
+            f"All {len(self.arms)} arms can run. From scratch: about {total} plus compilation. That is "
+            f"rough: operation counts over a measured {rate:,.0f} GFLOP/s per device."
         )
 
 

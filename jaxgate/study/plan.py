@@ -149,7 +149,7 @@ def _arms(file: StudyFile, base: Settings) -> list[Arm]:
         n: validate(ArmFile, rest, f"arms.{n}.", known_keys(Config)) for n, (_, rest) in tables.items()
     }
     roles, swept = _roles(entries), _grid(file.sweep, "sweep")
-    shared_grid = _grid(file.tuning and file.tuning.grid, "tuning.grid")
+    shared_grid = _grid(file.tuning.grid if file.tuning else None, "tuning.grid")
     arms = []
     for point, (name, (own, _)) in itertools.product(_points(swept), tables.items()):
         grid = _grid(entries[name].grid, f"arms.{name}.grid") or shared_grid

@@ -101,10 +101,10 @@ def _panels(
                 (legend[arm["name"]],) = axes.plot(
                     xs, [row["mean"] for _, row in shown], marker=marker, markersize=3, **_look(index)
                 )
-                band = (
-                    [r["mean"] if r.get(end) is None else r[end] for _, r in shown] for end in ("low", "high")
+                low, high = (
+                    [r["mean"] if r.get(e) is None else r[e] for _, r in shown] for e in ("low", "high")
                 )
-                axes.fill_between(xs, *band, color=_look(index)["color"], alpha=0.15, linewidth=0)
+                axes.fill_between(xs, low, high, color=_look(index)["color"], alpha=0.15, linewidth=0)
         if isinstance(every_x[0], str):
             axes.tick_params("x", labelrotation=90, labelsize=6)
         elif log_x:

@@ -97,7 +97,8 @@ def to_markdown(table: Table) -> str:
             + " |\n"
         )
 
-    return f"## {table.title}\n\n{line(table.header)}|{'---|' * len(table.header)}\n{''.join(map(line, table.rows))}"
+    rule, body = "|---" * len(table.header), "".join(map(line, table.rows))
+    return f"## {table.title}\n\n{line(table.header)}{rule}|\n{body}"
 
 
 def to_latex(table: Table) -> str:

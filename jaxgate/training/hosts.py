@@ -25,7 +25,7 @@ def initialize(
     detect: bool = False,
     peer_timeout: int = 60,
 ) -> None:
-    """Joins the other processes. `detect` lets JAX ask SLURM or the TPU pod's metadata for what is missing."""
+    """Joins the other processes. `detect` lets JAX ask SLURM or the TPU pod for what is missing."""
     given = [value is not None for value in (coordinator, num_processes, process_id)]
     if not detect and (not any(given) or num_processes == 1):
         return

@@ -31,7 +31,7 @@ _IMAGENET_MOMENTS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)
 
 
 def _data_settings(model: Any, channels: int, published: dict[str, Any]) -> dict[str, Any]:
-    """Weights do not say how images were prepared. timm publishes it; otherwise torchvision's habit is assumed."""
+    """Weights do not say how images were prepared. Unless timm says, torchvision's way is assumed."""
     large = model.stem == "imagenet"
     usual = _IMAGENET_MOMENTS if channels == 3 else {"mean": (0.5,), "std": (0.5,)}
     return {

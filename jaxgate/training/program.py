@@ -41,7 +41,8 @@ class Program:
         self.steps_per_epoch = train_examples // config.train.batch_size
         if not self.steps_per_epoch:
             raise InputError(
-                f"train.batch_size={config.train.batch_size} is more than the {train_examples} training images"
+                f"a batch of {config.train.batch_size} is more than the {train_examples} training images; "
+                "lower train.batch_size"
             )
         self.total_steps = self.steps_per_epoch * config.train.epochs
         shape, classes = preprocessing.image_shape, len(preprocessing.class_names)
@@ -146,7 +147,9 @@ def program_for(config: Config, dataset: Dataset) -> Program:
     # A notebook may redefine its own layer under the same name.
     own_code = tuple(import_factory(name) for name in names if ":" in name)
     key = (settings, dataset.preprocessing, len(dataset.train), own_code)
-    _programs[key] = _programs.pop(key, None) or Program(config, dataset.preprocessing, len(dataset.train))
+    if key not in _programs:
+        _programs[key] = Program(config, dataset.preprocessing, len(dataset.train))
+    _programs.move_to_end(key)
     while len(_programs) > _PROGRAMS_KEPT:
         _programs.popitem(last=False)
     return _programs[key]

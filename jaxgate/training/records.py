@@ -14,7 +14,7 @@ from jaxgate.config import Config
 from jaxgate.config_files import flatten, validate
 from jaxgate.data import Preprocessing
 from jaxgate.errors import InputError
-from jaxgate.storage import FORMAT, read_record, write_file, write_json
+from jaxgate.storage import FORMAT, as_path, read_record, write_file, write_json
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "chex", "numpy", "pillow")
 # These change where or how fast a run goes, never its result. The data is compared by content.
@@ -96,7 +96,9 @@ def claim(folder: epath.Path, config: Config, preprocessing: Preprocessing, inpu
     `inputs` identifies the data and any pretrained weights.
     """
     resolved, described = config.model_dump(mode="json"), preprocessing.model_dump(mode="json")
-    environments = [_environment()]
+    environments, data = [_environment()], resolved["data"]
+    if data["source"] != "digits" and not data["source"].startswith("tfds:"):
+        data["source"] = str(as_path(data["source"]))  # so that eval finds it from any folder
     if (folder / "run.json").exists():
         stored = read_description(folder)
         old = validate(Config, stored["config"])  # keys added since then take their defaults

@@ -1,5 +1,6 @@
 """Opens a run that `train` or `import` stored."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -58,6 +59,16 @@ class StoredRun:
         else:
             found = stored["best"]
         return jax.tree.map(jnp.asarray, restore_into(self._program.variable_shapes, found))
+
+    @cached_property
+    def probabilities(self) -> Callable[[Any, Any], jax.Array]:
+        """Maps variables and uint8 images of the run's shape to class probabilities."""
+
+        def classify(variables: Any, images: jax.Array) -> jax.Array:
+            logits: Any = self.model.apply(variables, self.preprocessing.normalise(images), train=False)
+            return jax.nn.softmax(logits.astype(jnp.float32))
+
+        return jax.jit(classify)
 
     def evaluate(self, split: Split, seed: int | None = None) -> dict[str, Any]:
         """One seed's "accuracy" and "loss" on `split`, and the number of "examples"."""

@@ -1,0 +1,72 @@
+import pytest
+
+from jaxgate import InputError
+from jaxgate.config_files import bundled_configs, load_config, load_document, merge
+from jaxgate.models import build_model
+from jaxgate.study import load_study
+from tests.helpers import Tiny
+
+STUDY = {
+    "tuning.grid": {"optimizer.learning_rate": [0.1, 0.2]},
+    "arms": {"bn": {}, "iebn": {"model.norm": "iebn"}, "frozen": {"role": "control"}},
+}
+STUDIES = [name for name in bundled_configs() if "arms" in load_document(name)]
+
+
+def test_a_sweep_compares_arms_within_each_setting():
+    arms = load_study(STUDY | {"sweep": {"train.batch_size": [8, 16]}}).arms
+    assert [(arm.name, arm.role, arm.against) for arm in arms[3:]] == [
+        ("bn batch_size=16", "baseline", None),
+        ("iebn batch_size=16", "candidate", "bn batch_size=16"),
+        ("frozen batch_size=16", "control", "iebn batch_size=16"),
+    ]
+    assert arms[4].config(arms[4].trials[1], (0,)).train.batch_size == 16
+
+
+def test_classes_from_python_are_stored_by_name():
+    assert load_study(STUDY, {"model.name": Tiny}).arms[0].settings["model"]["name"] == "tests.helpers:Tiny"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"arms.iebn.grid": {"optimizer.momentum": [0.1, 0.5, 0.9]}}, "same number of tuning trials"),
+        ({"arms.iebn.optimizer.learning_rate": 0.3}, "set in two of"),
+        ({"arms.frozen.control_of": "iebm"}, "Did you mean 'iebn'"),
+        ({"arms.iebn.data.split_seed": 1}, "cannot be paired"),
+        ({"arms.iebn.modle.norm": "iebn"}, "Did you mean 'arms.iebn.model.norm'"),
+        ({"arms.iebn.model.alpha": 1}, "arm 'iebn': model.alpha"),
+        ({"tuning.grid.data.split_seed": [0, 1]}, "cannot be tuned"),
+        ({"tuning.grid.optimizer.learning_rate": 0.1}, "must be a list"),
+        ({"data.validation_fraction": 0}, "needs a validation split"),
+        ({"seeds": [1_000_000]}, "fresh"),
+        ({"only": ["bm"]}, "no arm 'bm'"),
+        ({"arms.iebn.model.norm": lambda: 0}, "top level of a module"),
+    ],
+)
+def test_an_unfair_or_mistyped_study_is_refused(change, message):
+    with pytest.raises(InputError, match=message):
+        load_study(merge(merge({}, STUDY), change))
+
+
+def test_an_override_that_tuning_would_ignore_is_refused():
+    with pytest.raises(InputError, match="would do nothing"):
+        load_study(STUDY, ["optimizer.learning_rate=0.3"])
+
+
+@pytest.mark.parametrize("name", bundled_configs())
+def test_every_bundled_config_builds_at_paper_scale(name):
+    if name in STUDIES:
+        configs = [arm.config(values, (0,)) for arm in load_study(name).arms for values in arm.trials]
+    else:
+        configs = [load_config(name)]
+    assert all(build_model(config.model, 10).num_classes == 10 for config in configs)
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_every_bundled_study_passes_a_dry_run(cli, name, tmp_path):
+    shallow = "sweep.model.name=['resnet8']" if name == "quotient_alpha" else "model.name=resnet8"
+    offline = "data.source=digits", "data.mix_source=digits"
+    output = cli("study", name, shallow, *offline, "--dry-run", "--out", tmp_path / "out")
+    assert f"All {len(load_study(name, [shallow]).arms)} arms can run" in output and " MB" in output
+    assert not (tmp_path / "out").exists()

@@ -1,0 +1,136 @@
+import csv
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+from jaxgate import InputError
+from jaxgate.config import DataConfig
+from jaxgate.data import load_dataset
+from jaxgate.study import run_study, write_report
+from tests.helpers import TINY, write_config
+
+HOSTILE = "=1+1 <script>../$a_b|é%"
+STUDY = TINY | {
+    "seeds": 3,
+    "tuning": {"grid": {"optimizer.learning_rate": [1e-4, 0.05]}},
+    "arms": {"plain": {}, HOSTILE: {"model.options.blind": True}, "same": {"control_of": HOSTILE}},
+}
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("study")
+    return folder, run_study(STUDY, folder)
+
+
+@pytest.fixture
+def copy(study, tmp_path):
+    return shutil.copytree(study[0], tmp_path / "copy")
+
+
+def test_a_crippled_arm_is_worse_than_its_baseline_and_its_control(study):
+    folder, results = study
+    assert results == json.loads((folder / "results.json").read_text())
+    assert [(c["reference"], c["kind"], c["verdict"]) for c in results["comparisons"]] == [
+        ("plain", "baseline", "worse"),
+        ("same", "control", "worse"),
+    ]
+    plain, _, same = results["arms"]
+    assert [s["test_loss"] for s in plain["seeds"]] == [
+        s["test_loss"] for s in same["seeds"]
+    ]  # exactly paired
+    assert plain["chosen"] == {"optimizer.learning_rate": 0.05} and plain["seconds_to_target"] > 0
+    assert any(
+        warning.startswith("plain") and "edge of its grid" in warning for warning in results["warnings"]
+    )
+    assert not set(results["seeds"]) & set(results["tuning_seeds"])
+
+
+def test_test_labels_change_no_choice(tmp_path):
+    digits, outcomes = load_dataset(DataConfig(validation_fraction=0)), []
+    for shift in (0, 1):
+        train, test, source = digits.train, digits.test, tmp_path / f"{shift}.npz"
+        np.savez(
+            source,
+            x_train=train.images(),
+            y_train=train.labels,
+            x_test=test.images(),
+            y_test=(test.labels + shift) % 10,
+        )
+        settings = {"data.source": str(source), "only": ["plain"], "seeds": 2}
+        outcomes += run_study(STUDY, tmp_path / f"study{shift}", settings)["arms"]
+    honest, scrambled = outcomes
+    assert honest["mean"] > scrambled["mean"] + 0.2
+    for choices in (
+        lambda a: (a["trials"], a["chosen"], a["curves"]),
+        lambda a: [s["best_epoch"] for s in a["seeds"]],
+    ):
+        assert choices(honest) == choices(scrambled)
+    trials = [json.loads(path.read_text()) for path in (tmp_path / "study0").glob("arms/*/tuning/*/run.json")]
+    assert len(trials) == 2 and all("test" not in trial["inputs"] for trial in trials)
+
+
+def test_adding_seeds_and_arms_repeats_nothing(copy):
+    before = {path: path.stat().st_mtime_ns for path in copy.rglob("manifest.json")}
+    results = run_study(STUDY, copy, ["seeds=4", "arms.added.baseline=plain"])
+    assert all(path.stat().st_mtime_ns == time for path, time in before.items())
+    assert [len(arm["seeds"]) for arm in results["arms"]] == [4] * 4
+
+
+def test_a_changed_arm_is_refused_and_the_report_stands(study, copy):
+    with pytest.raises(InputError, match=r"train\.epochs was 3"):
+        run_study(STUDY, copy, ["arms.same.train.epochs=2"])
+    assert write_report(copy) == study[1]
+
+
+def test_diverged_seeds_are_shown_and_the_printed_command_reproduces(cli, tmp_path):
+    arms = {"sound": {}, "wild": {"optimizer.learning_rate": 1e30}}
+    config = write_config(tmp_path / "my study.json", {"arms": arms})
+    output = cli("study", config, "--out", tmp_path / "out", "seeds=1")
+    assert "seeds [0] diverged" in output and "one seed gives no interval" in output
+    results = json.loads((tmp_path / "out" / "results.json").read_text())
+    assert results["arms"][1]["mean"] == 0.1 and results["arms"][1]["seeds"][0]["test_accuracy"] is None
+    assert shlex.split(results["command"]) == ["jaxgate", "study", str(config), "seeds=1"]
+    assert cli("study", tmp_path / "out" / "config.json", "--out", tmp_path / "out").endswith(output[-200:])
+
+
+def test_users_text_stays_text(study):
+    folder, tags, text = study[0], [], []
+    parser = HTMLParser()
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attributes: tags.append((tag, dict(attributes))),
+        text.append,
+    )
+    parser.feed((folder / "report.html").read_text(encoding="utf-8"))
+    assert HOSTILE in text and not {"script", "link"} & {tag for tag, _ in tags}
+    assert [attributes["src"][:5] for tag, attributes in tags if tag == "img"] == ["data:"] * 4
+    with (folder / "arms.csv").open(newline="", encoding="utf-8") as file:
+        assert [row["name"] for row in csv.DictReader(file)] == ["plain", f"'{HOSTILE}", "same"]
+    assert r"\textless{}script\textgreater{}../\$a\_b\textbar{}é\%" in (folder / "results.tex").read_text(
+        "utf-8"
+    )
+    assert r"\<script\>../\$a\_b\|é%" in (folder / "results.md").read_text("utf-8")
+    assert len(list((folder / "arms").iterdir())) == 3
+
+
+def test_report_rebuilds_from_records_without_jax(study, copy):
+    (copy / "report.html").unlink()
+    code = "import sys; from jaxgate.cli import main; sys.exit(main() or 'jax' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, "report", copy], check=True)
+    assert (copy / "report.html").read_bytes() == (study[0] / "report.html").read_bytes()
+
+
+def test_probes_reach_the_report(tmp_path):
+    probes = {"gates": True, "noise": True, "noise_batch_sizes": [4], "noise_draws": 3, "noise_examples": 1}
+    settings = {"model": {"name": "resnet8", "width": 2, "norm": "iebn"}, "train.epochs": 1, "probes": probes}
+    (arm,) = run_study(TINY | {"seeds": 2, "arms": {"iebn": settings}}, tmp_path)["arms"]
+    assert {row["metric"] for row in arm["gates"]} == {"instance_gate_mean", "instance_gate_spread"}
+    assert len(arm["noise"]) == 2 and all(row["low"] < row["mean"] < row["high"] for row in arm["noise"])
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Batch noise by layer" in page and "Gate statistics by layer" in page
