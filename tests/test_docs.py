@@ -1,0 +1,68 @@
+"""Runs the code in the README and the docs. Blocks marked `text` need data or hardware, and are not run."""
+
+import doctest
+import importlib
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from jaxgate.config import Config
+from jaxgate.config_files import known_keys, load_config
+from jaxgate.study import load_study
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SMALL = ["train.epochs=1", "data.train_limit=80", "model.width=2", "mesh.seed=1", "mesh.data=1"]
+
+
+def run_command(cli, line):
+    words = shlex.split(line, comments=True)
+    if words[0] != "jaxgate":  # installing and testing are .ci/run's part
+        assert words[0] in ("pip", "python"), line
+    elif words[1] in ("train", "study"):
+        two_arms = ['only=["bn", "iebn"]', "seeds=2"] if words[2] == "quickstart" else []
+        cli(*words[1:], *SMALL, *two_arms)
+    else:
+        cli(*words[1:])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_and_links(page, cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(encoding="utf-8"), {}
+    for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        assert language in ("python", "sh", "toml", "text")
+        if language == "python":
+            exec(compile(code, str(page), "exec", dont_inherit=True), names)
+        elif language == "toml":
+            Path("example.toml").write_text(code, encoding="utf-8")
+            (load_study if "[arms." in code else load_config)("example.toml")
+        elif language == "sh":
+            for line in re.split(r"\n|&&", code.strip()):
+                run_command(cli, line)
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            assert f"# {anchor}\n" in re.sub(r"(?<!#) ", "-", linked.read_text(encoding="utf-8").lower())
+
+
+def test_every_config_key_is_documented():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    keys = [key.removeprefix("model.") for key in known_keys(Config) if "." in key]
+    assert [key for key in keys if f"{key}`" not in text and key != "name"] == []
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for path in sorted((ROOT / "jaxgate").rglob("*.py"))
+        if ">>> " in path.read_text(encoding="utf-8")
+    ],
+)
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(importlib.import_module(module))
+    assert attempted and not failed
