@@ -91,15 +91,17 @@ def _reference(factory: Any) -> str:
     return f"{factory.__module__}:{name}"
 
 
-def merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def merge(
+    base: Mapping[str, Any], changes: Mapping[str, Any], keys_are_names: bool = False
+) -> dict[str, Any]:
     """A copy of `base` with `changes`, whose keys may be dotted, laid over it."""
     merged = dict(base)
     for key, value in changes.items():
-        # An arm's name may hold a dot, so a key that names a table is kept whole.
-        head, dot, rest = (key, "", "") if isinstance(value, Mapping) else key.partition(".")
+        head, dot, rest = (key, "", "") if keys_are_names else key.partition(".")
         if dot or isinstance(value, Mapping):
             below = merged[head] if isinstance(merged.get(head), Mapping) else {}
-            value = merge(below, {rest: value} if dot else value)
+            # An arm's name may hold a dot.
+            value = merge(below, {rest: value} if dot else value, head == "arms" and not dot)
         merged[head] = _reference(value) if callable(value) else value
     return merged
 

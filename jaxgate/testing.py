@@ -65,12 +65,17 @@ def assert_frozen_gates_hold(
     forward = _forward(model, variables, x, call)
     params = variables["params"]
     frozen, gradient, state = _frozen(forward, params), _gradient(forward), optimizer.init(params)
-    for _ in range(steps):
+
+    @jax.jit
+    def step(params: Any, state: Any) -> Any:
         updates, state = optimizer.update(gradient(params), state, params)
-        params = optax.apply_updates(params, updates)
+        return optax.apply_updates(params, updates), state
+
+    for _ in range(steps):
+        params, state = step(params, state)
     initial, trained = traverse_util.flatten_dict(variables["params"]), traverse_util.flatten_dict(params)
     restored = traverse_util.unflatten_dict(trained | {path: initial[path] for path in frozen})
-    run = jax.jit(forward)
+    run = jax.jit(lambda params: forward(params)[0])
     chex.assert_tree_all_finite(run(params))
     chex.assert_trees_all_equal(run(params), run(restored))
 

@@ -12,7 +12,13 @@ from jaxgate.study import load_study, run_study
 
 TINY = {
     "seeds": 2,
-    "data": {"source": "digits", "mix_source": "digits", "train_limit": 72, "test_limit": 20, "image_size": 4},
+    "data": {
+        "source": "digits",
+        "mix_source": "digits",
+        "train_limit": 72,
+        "test_limit": 20,
+        "image_size": 4,
+    },
     "train": {"epochs": 1, "batch_size": 64},
     "model.width": 8,
     "probes": {"noise_batch_sizes": [4], "noise_examples": 1},

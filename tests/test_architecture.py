@@ -33,7 +33,7 @@ def imported(path):
 def test_imports_point_one_way(part):
     files = list((PACKAGE / part).glob("*.py")) or [PACKAGE / f"{part}.py"]
     names = [name.split(".") for file in files for name in imported(file)]
-    others = {name[1] for name in names if name[0] == "jaxgate"} - {part}
+    others = {name[1] for name in names if name[0] == "jaxgate" and name[1:]} - {part}
     assert all(LEVEL[other] < LEVEL[part] or other in SHARED for other in others), others
     if part == "layers":
         assert not others

@@ -19,7 +19,9 @@ def stored(request, tmp_path):
 def test_a_stored_study_reports_and_scores_as_it_did(stored, cli):
     folder, before = stored
     (comparison,) = write_report(folder)["comparisons"]
-    assert {key: comparison[key] for key in before["comparisons"][0]} == pytest.approx(before["comparisons"][0])
+    assert {key: comparison[key] for key in before["comparisons"][0]} == pytest.approx(
+        before["comparisons"][0]
+    )
     arm = before["arms"][1]
     (scored,) = cli("eval", folder / arm["run"], "--seed", 1, "--json", as_json=True)["seeds"]
     assert scored["test_loss"] == pytest.approx(arm["seeds"][1]["test_loss"], 1e-4)

@@ -56,7 +56,8 @@ def _read_path(path: Path, config: DataConfig, wrappers: int = 0) -> Source:
     if versions := tfds.prepared_versions(path):
         return tfds.read_prepared(versions[-1])
     inner = subfolders or [e for e in entries if archives.is_archive(e) or e.suffix.lower() == ".npz"]
-    if len(inner) == 1 and inner[0].name.lower() not in SPLIT_NAMES:
+    one_class = len(subfolders) == 1 and folders.is_class(subfolders[0])
+    if len(inner) == 1 and inner[0].name.lower() not in SPLIT_NAMES and not one_class:
         return _read_path(inner[0], config, wrappers + 1)
     if not subfolders:
         raise InputError(f"{path} holds no labelled data. Expected two or more {_KINDS}")

@@ -15,12 +15,10 @@ _MIN_BLOCKS = 4
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    if not _fast.enabled():
-        return lax.platform_dependent(query, key, value, cpu=by_image, default=by_query_block)
-    cuda = _fast_attention.fused if _fast_attention.fused_applies(query) else by_query_block
-    return lax.platform_dependent(
-        query, key, value, cpu=_fast_attention.by_tile, cuda=cuda, default=by_query_block
-    )
+    kernels = {"cpu": _fast_attention.by_tile if _fast.enabled() else by_image}
+    if _fast.enabled() and _fast_attention.fused_applies(query):
+        kernels["cuda"] = _fast_attention.fused
+    return lax.platform_dependent(query, key, value, default=by_query_block, **kernels)
 
 
 def _dense(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:

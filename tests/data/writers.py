@@ -148,7 +148,7 @@ def tfds(file_format):
 
         library = _library()
 
-        with library.core.registered.skip_registering():
+        with library.core.registered.skip_registration():
 
             class Sample(library.core.GeneratorBasedBuilder):
                 name, VERSION = "sample", library.core.Version("1.0.0")

@@ -27,25 +27,43 @@ def group(reference, prefix):
 
 
 def assert_each_layer_close(actual, expected):
-    assert relative_error(actual, expected) < 1e-4
     for layer in expected:
-        assert relative_error(actual[layer], expected[layer]) < 1e-4, layer
+        assert relative_error(actual[layer], expected[layer]) < 1e-5, layer
+
+
+def load(fixtures, name):
+    reference = np.load(fixtures / "reference" / f"{name}.npz")
+    return reference, group(reference, "weights/"), 1.7 if name == "quotient14" else None
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_logits_gradients_and_three_steps(fixtures, name):
-    reference = np.load(fixtures / "reference" / f"{name}.npz")
-    weights, alpha = group(reference, "weights/"), 1.7 if name == "quotient14" else None
+def test_logits_in_both_modes(fixtures, name):
+    reference, weights, alpha = load(fixtures, name)
     model, variables = from_torch(weights, alpha)
-    batch = {"image": reference["images"], "label": reference["labels"]}
     for train, key in ((False, "eval_logits"), (True, "train_logits")):
-        assert relative_error(forward(model, variables, batch["image"], train=train), reference[key]) < 1e-4
+        logits = forward(model, variables, reference["images"], train=train)
+        assert logits.dtype == np.float32 and relative_error(logits, reference[key]) < 1e-4
 
+
+@pytest.fixture
+def float64():
+    """As the authors' code ran. Some of these networks' ReLU inputs lie within 3e-7 of zero, where float32
+    picks a side by the CPU's rounding, and one wrong side moves a layer's gradient by 1e-3."""
+    with jax.enable_x64():
+        yield
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_gradients_and_three_steps(fixtures, float64, name):
+    reference, weights, alpha = load(fixtures, name)
+    model, variables = from_torch(weights, alpha)
+    variables = jax.tree.map(np.float64, jax.device_get(variables))
+    batch = {"image": np.float64(reference["images"]), "label": reference["labels"]}
     optimizer = make_optimizer(OptimizerConfig(learning_rate=0.01, weight_decay=0.01, schedule="constant"))
     step, state = jax.jit(make_train_step(model, optimizer)), TrainState.create(variables, optimizer)
     for index, expected_loss in enumerate(reference["sgd_losses"]):
         state, metrics = step(state, batch)
-        assert metrics["loss"] == pytest.approx(expected_loss, rel=1e-4)
+        assert metrics["loss"] == pytest.approx(expected_loss, rel=1e-5)
         if index == 0:  # the momentum buffer now holds the gradient plus the decay
             buffer, params = jax.device_get((state.opt_state[1].trace, variables["params"]))
             grads = jax.tree.map(lambda total, value: total - 0.01 * value, buffer, params)

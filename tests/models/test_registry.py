@@ -67,7 +67,7 @@ def test_forward_and_backward_across_the_registry(name):
     assert np.any(grads["stem_conv"]["kernel"]) and np.any(grads["head"]["kernel"])
 
 
-@pytest.mark.parametrize("name", ["resnet11", "resnet18", "preresnet8", "densenet10", "resnext11"])
+@pytest.mark.parametrize("name", ["resnet11", "resnet18", "preresnet8", "densenet16", "resnext11"])
 def test_every_family_takes_every_norm_and_attention(name):
     for index, norm in enumerate(parts.NORMS):
         attention = parts.ATTENTIONS[index % len(parts.ATTENTIONS)]

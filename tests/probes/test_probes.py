@@ -81,7 +81,7 @@ def test_a_constant_rescaling_does_not_count_as_less_noise():
 def test_gate_statistics():
     model, variables = build(jaxgate.IEBN)
     p = variables["params"]["layer"]
-    gate = jax.nn.sigmoid(X.mean((1, 2)) * p["gate_scale"] + p["gate_bias"])
+    gate = np.asarray(jax.nn.sigmoid(X.mean((1, 2)) * p["gate_scale"] + p["gate_bias"]))
     expected = {"instance_gate_mean": gate.mean(), "instance_gate_spread": gate.std(0).mean()}
     assert probes.gate_statistics(model, variables, X)["layer"] == pytest.approx(expected, 1e-4)
     frozen = probes.gate_statistics(*build(jaxgate.IEBN, frozen_gate=True), X)["layer"]

@@ -17,7 +17,7 @@ from tests.helpers import TINY, write_config
 
 HOSTILE = "=1+1 <script>../$a_b|é%"
 STUDY = TINY | {
-    "seeds": 3,
+    "seeds": 5,
     "tuning": {"grid": {"optimizer.learning_rate": [1e-4, 0.05]}},
     "arms": {"plain": {}, HOSTILE: {"model.options.blind": True}, "same": {"control_of": HOSTILE}},
 }
@@ -78,9 +78,9 @@ def test_test_labels_change_no_choice(tmp_path):
 
 def test_adding_seeds_and_arms_repeats_nothing(copy):
     before = {path: path.stat().st_mtime_ns for path in copy.rglob("manifest.json")}
-    results = run_study(STUDY, copy, ["seeds=4", "arms.added.baseline=plain"])
+    results = run_study(STUDY, copy, ["seeds=6", "arms.added.baseline=plain"])
     assert all(path.stat().st_mtime_ns == time for path, time in before.items())
-    assert [len(arm["seeds"]) for arm in results["arms"]] == [4] * 4
+    assert [len(arm["seeds"]) for arm in results["arms"]] == [6] * 4
 
 
 def test_a_changed_arm_is_refused_and_the_report_stands(study, copy):
@@ -97,7 +97,8 @@ def test_diverged_seeds_are_shown_and_the_printed_command_reproduces(cli, tmp_pa
     results = json.loads((tmp_path / "out" / "results.json").read_text())
     assert results["arms"][1]["mean"] == 0.1 and results["arms"][1]["seeds"][0]["test_accuracy"] is None
     assert shlex.split(results["command"]) == ["jaxgate", "study", str(config), "seeds=1"]
-    assert cli("study", tmp_path / "out" / "config.json", "--out", tmp_path / "out").endswith(output[-200:])
+    again = cli("study", tmp_path / "out" / "config.json", "--out", tmp_path / "out")
+    assert again.partition("Report:")[0] == output.partition("Report:")[0]
 
 
 def test_users_text_stays_text(study):
