@@ -67,20 +67,32 @@ def print_group(results: dict[Any, Any], peak_rate: float, flops: dict[str, floa
             print(f"\njaxgate's rate, {left} over {right}: {spread(ratios, '.2f')}", flush=True)
 
 
-def print_scaling() -> None:
+def print_scaling(rounds: int) -> None:
     from benchmarks.whole_runs import scaled_run
 
-    print("\n| Seeds | Images | Seconds | Peak GB |\n|---|---|---|---|")
-    for seeds, images in ((1, 2560), (10, 2560), (1, 25600)):
-        seconds, peak = workers.in_new_process(scaled_run, seeds, images)
-        print(f"| {seeds} | {images} | {seconds:.1f} | {peak:.2f} |", flush=True)
+    with ExitStack() as stack:
+        sizes = ((1, 1280), (10, 1280), (1, 12800))
+        processes = [stack.enter_context(workers.new_process()) for _ in sizes]
+        runs = np.array(
+            [
+                [
+                    process.submit(scaled_run, *size).result()
+                    for process, size in zip(processes, sizes, strict=True)
+                ]
+                for _ in range(rounds)
+            ]
+        )
+    print("\n| Seeds | Images | Seconds | Times the first | Peak GB |\n|---|---|---|---|---|")
+    for (seeds, images), (seconds, peaks) in zip(sizes, runs.transpose(1, 2, 0), strict=True):
+        times = spread(seconds / runs[:, 0, 0], ".1f")
+        print(f"| {seeds} | {images} | {np.median(seconds):.1f} | {times} | {peaks.max():.2f} |", flush=True)
 
 
 def main() -> None:
     parts = [*GROUPS, "loop", "scaling"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share one GPU
 
@@ -94,11 +106,11 @@ def main() -> None:
         if part in GROUPS:
             print_group(time_group(GROUPS[part], weights, arguments.rounds), peak_rate, flops)
         elif part == "scaling":
-            print_scaling()
+            print_scaling(max(1, arguments.rounds // 4))
         else:
             from benchmarks.whole_runs import loop_share
 
-            shares = workers.in_new_process(loop_share, weights["bn"], max(1, arguments.rounds // 3))
+            shares = workers.in_new_process(loop_share, weights["bn"], max(1, arguments.rounds // 4))
             print(f"\nThe whole loop against the bare step: {spread(shares, '.0%')}", flush=True)
 
 

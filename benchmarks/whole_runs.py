@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from jaxgate.config import Config
 from jaxgate.config_files import load_config
 from jaxgate.data import Dataset, Split
 from jaxgate.training import train
+
+_NARROW = {"model": {"name": "resnet8", "width": 4}, "train": {"epochs": 1}}
 
 
 def _dataset(count: int) -> Dataset:
@@ -29,7 +32,7 @@ def _seconds(config: Config, dataset: Dataset) -> float:
         return time.perf_counter() - started
 
 
-def loop_share(weights: dict[str, Any], rounds: int, steps: int = 40) -> list[float]:
+def loop_share(weights: dict[str, Any], rounds: int, steps: int = 30) -> list[float]:
     """Bare time over whole-run time. A run includes initialisation, augmentation, logs and a checkpoint."""
     workers.prepare("jaxgate", "bn", weights)
     config = config_for(NETWORKS["bn"])
@@ -40,7 +43,7 @@ def loop_share(weights: dict[str, Any], rounds: int, steps: int = 40) -> list[fl
     _seconds(config, dataset)  # compiles
 
     def bare() -> float:
-        return sum(workers.seconds_per_step() for _ in range(steps // 4)) / (steps // 4) * steps
+        return 2 * workers.seconds_for(steps // 2)
 
     shares, before = [], bare()
     for _ in range(rounds):
@@ -50,10 +53,14 @@ def loop_share(weights: dict[str, Any], rounds: int, steps: int = 40) -> list[fl
     return shares
 
 
+@cache
+def _warmed_up(images: int) -> Dataset:
+    runtime.keep_freed_memory()
+    dataset = _dataset(images)
+    _seconds(load_config(_NARROW), dataset)  # compiles
+    return dataset
+
+
 def scaled_run(seeds: int, images: int) -> tuple[float, float]:
     """Seconds after compilation, and peak gigabytes, for one epoch of a narrow ResNet-8."""
-    runtime.keep_freed_memory()
-    settings = {"model": {"name": "resnet8", "width": 4}, "train": {"epochs": 1}}
-    dataset = _dataset(images)
-    _seconds(load_config(settings), dataset)
-    return _seconds(load_config(settings | {"seeds": seeds}), dataset), workers.peak_gigabytes()
+    return _seconds(load_config(_NARROW, {"seeds": seeds}), _warmed_up(images)), workers.peak_gigabytes()

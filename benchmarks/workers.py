@@ -61,14 +61,18 @@ def prepare(implementation: str, name: str, weights: dict[str, Any]) -> tuple[li
     return losses, max(0.0, times[0] - min(times[1:]))
 
 
+def seconds_for(steps: int) -> float:
+    """With one wait for the device, at the end."""
+    started = time.perf_counter()
+    _wait([_step() for _ in range(steps)][-1])
+    return time.perf_counter() - started
+
+
 def seconds_per_step(at_least: float = 0.3) -> float:
     steps = 1
-    while True:
-        started = time.perf_counter()
-        _wait([_step() for _ in range(steps)][-1])
-        if (elapsed := time.perf_counter() - started) >= at_least:
-            return elapsed / steps
+    while (elapsed := seconds_for(steps)) < at_least:
         steps *= 3
+    return elapsed / steps
 
 
 def describe_machine(names: list[str]) -> tuple[str, float, dict[str, float]]:

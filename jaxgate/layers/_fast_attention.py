@@ -30,9 +30,8 @@ def _pairs(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.einsum("...qd,...kd->...qk", a, b)
 
 
-def _per_key(weights: jax.Array, a: jax.Array) -> jax.Array:
-    # Written so that XLA transposes the thin operand and not the scores.
-    return (a.mT @ weights).mT
+def _append(a: jax.Array, column: Any) -> jax.Array:
+    return jnp.concatenate([a, jnp.broadcast_to(column, (*a.shape[:-1], 1)).astype(a.dtype)], -1)
 
 
 def _tile_forward(tile: Any) -> tuple[jax.Array, jax.Array]:
@@ -45,10 +44,12 @@ def _tile_forward(tile: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _tile_backward(tile: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Scores are keys by queries, and an extra column does each subtraction within its product."""
     query, key, value, output, log_total, grad = tile
-    weights = jnp.exp(_pairs(query, key) - log_total)
-    score_grad = weights * (_pairs(grad, value) - (grad * output).sum(-1, keepdims=True))
-    return score_grad @ key, _per_key(score_grad, query), _per_key(weights, grad)
+    weights = jnp.exp(_pairs(_append(key, 1), _append(query, -log_total)))
+    score_grad = weights * _pairs(_append(value, 1), _append(grad, -(grad * output).sum(-1, keepdims=True)))
+    # Written so that XLA transposes the thin operand and not the scores.
+    return (key.mT @ score_grad).mT, score_grad @ query, weights @ grad
 
 
 def _forward(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Any]:
@@ -62,10 +63,6 @@ def _tiled(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
 
 
 _tiled.defvjp(_forward, lambda saved, grad: lax.map(_tile_backward, (*saved, grad)))
-
-
-def _append(a: jax.Array, column: Any) -> jax.Array:
-    return jnp.concatenate([a, jnp.broadcast_to(column, (*a.shape[:-1], 1)).astype(a.dtype)], -1)
 
 
 def _outer(a: jax.Array, b: jax.Array) -> jax.Array:

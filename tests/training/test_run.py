@@ -4,6 +4,7 @@ import chex
 import jax
 import numpy as np
 import pytest
+from scipy.special import log_softmax
 
 import jaxgate
 from jaxgate.config import MeshConfig
@@ -27,13 +28,12 @@ def test_results_count_every_test_image_with_the_chosen_variables(run):
     dataset = load_dataset(tiny().data)
     for seed in results["seeds"]:
         model, variables = jaxgate.load_run(folder, seed=seed["seed"])
-        logits = forward(
-            model, variables, dataset.preprocessing.normalise(dataset.test.images()), train=False
-        )
+        images = dataset.preprocessing.normalise(dataset.test.images())
+        logits = np.asarray(forward(model, variables, images, train=False))
         assert seed["test_examples"] == 101
         assert seed["test_accuracy"] == pytest.approx((logits.argmax(-1) == dataset.test.labels).mean())
         assert seed["test_loss"] == pytest.approx(
-            -jax.nn.log_softmax(logits)[np.arange(101), dataset.test.labels].mean(), 1e-4
+            -log_softmax(logits, -1)[np.arange(101), dataset.test.labels].mean(), 1e-4
         )
         assert seed["test_accuracy"] > 0.3
     assert (
@@ -129,4 +129,4 @@ def test_a_frozen_gate_keeps_its_parameters_in_bfloat16_under_adamw(tmp_path):
     assert (
         (norm["gate_bias"] == -1).all() and (norm["scale"] != 1).all() and norm["scale"].dtype == np.float32
     )
-    assert open_run(tmp_path).model.dtype == "bfloat16"
+    assert open_run(tmp_path).model.dtype is jax.numpy.bfloat16
