@@ -89,7 +89,10 @@ def print_scaling(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = [*GROUPS, "loop", "scaling"]
+    # Not at the top: each worker imports this module, and PyTorch's must not load JAX.
+    from benchmarks.whole_runs import loop_share, streamed_run
+
+    parts = [*GROUPS, "loop", "scaling", "streaming"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=15)
@@ -107,9 +110,12 @@ def main() -> None:
             print_group(time_group(GROUPS[part], weights, arguments.rounds), peak_rate, flops)
         elif part == "scaling":
             print_scaling(max(1, arguments.rounds // 4))
+        elif part == "streaming":
+            for images in (1000, 10_000):
+                print(
+                    f"Streaming {images} images: peak {workers.in_new_process(streamed_run, images):.2f} GB"
+                )
         else:
-            from benchmarks.whole_runs import loop_share
-
             shares = workers.in_new_process(loop_share, weights["bn"], max(1, arguments.rounds // 4))
             print(f"\nThe whole loop against the bare step: {spread(shares, '.0%')}", flush=True)
 

@@ -3,9 +3,11 @@
 import tempfile
 import time
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from benchmarks import workers
 from benchmarks.networks import NETWORKS
@@ -25,7 +27,7 @@ def _dataset(count: int) -> Dataset:
     return Dataset(Split.whole(images, random.integers(10, size=count)), None, None, UNCHANGED)
 
 
-def _seconds(config: Config, dataset: Dataset) -> float:
+def _seconds(config: Config, dataset: Dataset | None) -> float:
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         train(config, folder, dataset)
@@ -64,3 +66,20 @@ def _warmed_up(images: int) -> Dataset:
 def scaled_run(seeds: int, images: int) -> tuple[float, float]:
     """Seconds after compilation, and peak gigabytes, for one epoch of a narrow ResNet-8."""
     return _seconds(load_config(_NARROW, {"seeds": seeds}), _warmed_up(images)), workers.peak_gigabytes()
+
+
+def streamed_run(images: int) -> float:
+    """Peak gigabytes for one epoch streamed from JPEG files, of which 10,000 would decode to 0.5 GB."""
+    runtime.keep_freed_memory()
+    random = np.random.default_rng(0)
+    with tempfile.TemporaryDirectory() as folder:
+        for index in range(images):
+            path = Path(folder, str(index % 10), f"{index}.jpg")
+            path.parent.mkdir(exist_ok=True)
+            Image.fromarray(random.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((160, 160)).save(
+                path
+            )
+        data = {"source": folder, "image_size": 128, "stream": True, "random_resized_crop": True}
+        settings = {"model": {"name": "resnet18", "width": 2}, "train": {"epochs": 1, "batch_size": 32}}
+        _seconds(load_config(settings | {"data": data}), None)
+    return workers.peak_gigabytes()

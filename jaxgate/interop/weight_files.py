@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from flax import traverse_util
 
 from jaxgate.data.arrays import load_npz
 from jaxgate.errors import InputError, require
+from jaxgate.interop import legacy_torch
 from jaxgate.storage import FORMAT, Location, write_file
 
 MAX_BYTES = 16e9
@@ -18,9 +20,12 @@ _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 
 
 def _read_torch(path: Path) -> Mapping[str, Any]:
-    torch = require("torch", "torch", f"reading {path.name}")
+    load: Any = legacy_torch.load
+    if not legacy_torch.is_legacy(path):
+        torch = require("torch", "torch", f"reading {path.name}")
+        load = partial(torch.load, map_location="cpu", weights_only=True)
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        content = load(path)
     except Exception as error:
         refused = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
         cause = f"it holds a pickled {refused[1]}" if refused else "it is damaged, or not a PyTorch file"

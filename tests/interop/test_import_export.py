@@ -1,4 +1,6 @@
 import json
+import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,7 +9,8 @@ from flax import traverse_util
 
 import jaxgate
 from jaxgate.config_files import load_config
-from jaxgate.interop import from_torch
+from jaxgate.interop import read_weights
+from jaxgate.models import count_parameters
 from jaxgate.training import open_run, train
 from tests.helpers import final_variables, forward, pixels, relative_error, write_folders
 
@@ -62,16 +65,32 @@ class Payload:
         return print, ("this must never run",)
 
 
-def test_torch_files_are_read_as_weights_only(cli, tmp_path, reference):
+@pytest.mark.parametrize("zipped", [False, True])
+def test_torch_files_are_read_as_weights_only(cli, tmp_path, zipped):
     torch = pytest.importorskip("torch")
-    cli("import", reference / "resnet20-12fca82f.th", "--out", tmp_path / "run")
-    state = torch.load(reference / "resnet20-12fca82f.th", map_location="cpu", weights_only=True)[
-        "state_dict"
-    ]
-    assert relative_error(jaxgate.load_run(tmp_path / "run")[1], from_torch(state)[1]) == 0
-    torch.save({"state_dict": Payload()}, tmp_path / "code.pth")
+    save = partial(torch.save, _use_new_zipfile_serialization=zipped)
+    whole = torch.arange(24.0).reshape(2, 3, 4)
+    state = {"view": whole[1:, :, 1::2].transpose(1, 2), "count": torch.tensor(7), "half": whole.half()}
+    save(
+        {"epoch": 3, "state_dict": state | {"parameter": torch.nn.Parameter(whole, False)}},
+        tmp_path / "a.pth",
+    )
+    read = read_weights(str(tmp_path / "a.pth"))[0]
+    for name, expected in (state | {"parameter": whole}).items():
+        np.testing.assert_array_equal(np.asarray(read[name]), expected.numpy(), strict=True)
+    save({"state_dict": Payload()}, tmp_path / "code.pth")
     message = cli("import", tmp_path / "code.pth", "--out", tmp_path / "other", status=2)
-    assert "plain weights" in message and "must never run" not in message
+    assert "holds a pickled" in message and "must never run" not in message
+
+
+def test_a_legacy_file_needs_no_torch_and_is_refused_when_cut_short(cli, tmp_path, reference, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    source = reference / "resnet20-12fca82f.th"
+    cli("import", source, "--out", tmp_path / "run")
+    assert count_parameters(jaxgate.load_run(tmp_path / "run")[1]["params"]) == 269_722
+    for length in (40, 5000, source.stat().st_size - 1):
+        (tmp_path / "cut.th").write_bytes(source.read_bytes()[:length])
+        assert "damaged" in cli("import", tmp_path / "cut.th", "--out", tmp_path / "other", status=2)
 
 
 @pytest.mark.parametrize("name", ["absent.pth", "junk.safetensors", "junk.npz", "junk.txt"])

@@ -1,0 +1,88 @@
+"""Reads the files of `torch.save` before PyTorch 1.6, which its newest releases will not load safely.
+
+A file is five pickles (a magic number, a version, the writer's platform, the content, and the order of
+the storages), and then each storage's length and bytes. Every name in them resolves to an inert stand-in.
+"""
+
+import math
+import pickle
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+_MAGIC = 0x1950A86A20F9469CFC6C
+_TYPES = {
+    "Float": "<f4",
+    "Double": "<f8",
+    "Half": "<f2",
+    "Long": "<i8",
+    "Int": "<i4",
+    "Byte": "u1",
+    "Bool": "?",
+}
+
+
+class _Tensor(NamedTuple):
+    storage: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def view(self, storages: dict[str, np.ndarray]) -> np.ndarray:
+        values = storages[self.storage]
+        if math.prod(self.shape) > len(values):
+            raise ValueError("a tensor is larger than its storage")
+        strides = [stride * values.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, values.dtype, values, self.offset * values.itemsize, strides)
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, file: BinaryIO, types: dict[str, np.dtype]) -> None:
+        super().__init__(file, encoding="latin1")
+        self._types = types
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
+            return lambda *fields: _Tensor(*fields[:4])
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        if module in ("torch", "torch.cuda") and name.removesuffix("Storage") in (*_TYPES, "BFloat16"):
+            return name.removesuffix("Storage")
+        raise pickle.UnpicklingError(f"Unsupported global: GLOBAL {module}.{name}")
+
+    def persistent_load(self, reference: Any) -> str:
+        tag, kind, key, _device, _length, *view = reference
+        if tag != "storage" or any(view):
+            raise pickle.UnpicklingError("not a plain storage")
+        self._types[key] = np.dtype(jnp.bfloat16 if kind == "BFloat16" else _TYPES[kind])
+        return key
+
+
+def is_legacy(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _MAGIC.to_bytes(10, "little") in file.read(32)
+
+
+def _with_arrays(content: Any, storages: dict[str, np.ndarray], depth: int = 2) -> Any:
+    if isinstance(content, dict) and depth:
+        return {key: _with_arrays(value, storages, depth - 1) for key, value in content.items()}
+    return content.view(storages) if isinstance(content, _Tensor) else content
+
+
+def load(path: Path) -> Any:
+    """The content, with arrays for the tensors of a state dict, whether or not another dict wraps it."""
+    types: dict[str, np.dtype] = {}
+    storages = {}
+    with path.open("rb") as file:
+        *_, content, order = [_Reader(file, types).load() for _ in range(5)]
+        for key in order:
+            size = int.from_bytes(file.read(8), "little") * types[key].itemsize
+            if size > path.stat().st_size - file.tell():
+                raise ValueError("the file is cut short")
+            storages[key] = np.frombuffer(file.read(size), types[key])
+    return _with_arrays(content, storages)
