@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    model_validator,
+)
 
 MAX_SEEDS = 10_000
 
@@ -34,9 +42,10 @@ OptionalCount = Annotated[Count | None, BeforeValidator(_none_by_name)]
 def _expand_count(seeds: Any) -> Any:
     if isinstance(seeds, list | tuple):
         return seeds
-    if type(seeds) is not int or not 1 <= seeds <= MAX_SEEDS:
-        raise ValueError(f"expected a count from 1 to {MAX_SEEDS}, or a list such as [0, 1, 2]")
-    return tuple(range(seeds))
+    try:
+        return tuple(range(TypeAdapter(Annotated[Count, Field(le=MAX_SEEDS)]).validate_python(seeds)))
+    except ValueError:
+        raise ValueError(f"expected a count from 1 to {MAX_SEEDS}, or a list such as [0, 1, 2]") from None
 
 
 def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:

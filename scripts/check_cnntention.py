@@ -13,6 +13,7 @@ PREPROCESSING = {
     "data.mean": [0.49186879, 0.49185976, 0.49185839],
     "data.std": [0.24697122, 0.24696767, 0.24697199],
 }
+CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 TOLERANCE = 0.03
 
 
@@ -26,7 +27,9 @@ def main() -> int:
     arguments = parser.parse_args()
     misses = 0
     for name, published in PUBLISHED.items():
-        run = import_run(str(arguments.weights / f"trained_{name}.npz"), arguments.out / name, PREPROCESSING)
+        run = import_run(
+            str(arguments.weights / f"trained_{name}.npz"), arguments.out / name, PREPROCESSING, CLASSES
+        )
         score = run.evaluate(load_labelled(DataConfig(source=arguments.cifar10), run.preprocessing))
         accuracy = 100 * score["accuracy"]
         misses += abs(accuracy - published) > TOLERANCE

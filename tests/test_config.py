@@ -94,3 +94,8 @@ def test_bad_files(tmp_path, content, message):
     (tmp_path / "run.toml").write_bytes(content)
     with pytest.raises(InputError, match=message):
         load_config(tmp_path / "run.toml")
+
+
+@pytest.mark.parametrize("count", [3, 3.0, "3"])
+def test_a_count_of_seeds_is_read_like_any_other_number(count):
+    assert load_config({"seeds": count}).seeds == (0, 1, 2)
