@@ -18,7 +18,7 @@ from jaxgate.training import open_run
 Features = Callable[[jax.Array], list[jax.Array]]
 
 _VGG_STAGES = ((0, 2), (5, 7), (10, 12, 14), (17, 19, 21))  # torchvision's indices, up to relu4_3
-_RESNET_LAYERS = ("stem_norm", "stage1", "stage2", "stage3")
+_RESNET_LAYERS = ("stem_norm", "stage1", "stage2")
 
 
 def _vgg16(path: str) -> Features:
@@ -52,7 +52,8 @@ def _resnet(path: str) -> Features:
     def features(images: jax.Array) -> list[jax.Array]:
         normalised = run.preprocessing.normalise(images)
         _, outputs = run_tapped(run.model, variables, normalised, lambda name, _: name in _RESNET_LAYERS)
-        return [nn.relu(outputs[name]) for name in _RESNET_LAYERS]
+        # A ResNet has no layer at full resolution, so the pixels stand in for one.
+        return [normalised, *(nn.relu(outputs[name]) for name in _RESNET_LAYERS)]
 
     return features
 

@@ -37,6 +37,32 @@ def _plain(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     return lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=_LAYOUT)
 
 
+def _patches(x: jax.Array, size: int, stride: int) -> jax.Array:
+    """Each output pixel's window, laid along the channels."""
+    _, height, width, _ = x.shape
+    padded = jnp.pad(x, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
+    corners = product(range(size), repeat=2)
+    return jnp.concatenate(
+        [padded[:, i : i + height : stride, j : j + width : stride] for i, j in corners], -1
+    )
+
+
+def _is_tiny(x: jax.Array, kernel: jax.Array) -> bool:
+    """Given maps smaller than the kernel, XLA swaps the two, and then runs a very slow loop."""
+    return min(x.shape[1:3]) < len(kernel) <= 3
+
+
+def _as_product(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    return _patches(x, len(kernel), stride) @ kernel.reshape(-1, kernel.shape[-1])
+
+
+def _value(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    if not _is_tiny(x, kernel):
+        return _plain(x, kernel, stride)
+    cpu, default = partial(_as_product, stride=stride), partial(_plain, stride=stride)
+    return lax.platform_dependent(x, kernel, cpu=cpu, default=default)
+
+
 def _contract_pixels(a: jax.Array, b: jax.Array) -> jax.Array:
     a, b = a.reshape(-1, a.shape[-1]), b.reshape(-1, b.shape[-1])
     return lax.dot_general(a, b, (((0,), (0,)), ((), ())), preferred_element_type=wide_type(a))
@@ -70,18 +96,11 @@ def _dense_kernel_gradient(x: jax.Array, grad: jax.Array, size: int, images: int
 
 
 def _strided_kernel_gradient(x: jax.Array, grad: jax.Array, size: int, stride: int, images: int) -> jax.Array:
-    _, height, width, channels = x.shape
-
     def chunk(first: jax.Array) -> jax.Array:
         x_part, grad_part = (lax.dynamic_slice_in_dim(a, first, images) for a in (x, grad))
-        padded = jnp.pad(x_part, [(0, 0), (size // 2,) * 2, (size // 2,) * 2, (0, 0)])
-        taps = [
-            padded[:, i : i + height : stride, j : j + width : stride]
-            for i, j in product(range(size), repeat=2)
-        ]
-        return _contract_pixels(jnp.concatenate(taps, -1), grad_part)
+        return _contract_pixels(_patches(x_part, size, stride), grad_part)
 
-    return lax.map(chunk, jnp.arange(0, len(x), images)).sum(0).reshape(size, size, channels, -1)
+    return lax.map(chunk, jnp.arange(0, len(x), images)).sum(0).reshape(size, size, x.shape[-1], -1)
 
 
 def _kernel_gradient(x: jax.Array, grad: jax.Array, size: int, stride: int) -> jax.Array:
@@ -111,6 +130,8 @@ def _xla_gradients(
 def _cpu_gradients(
     x: jax.Array, kernel: jax.Array, grad: jax.Array, stride: int
 ) -> tuple[jax.Array, jax.Array]:
+    if _is_tiny(x, kernel):
+        return jax.vjp(partial(_as_product, stride=stride), x, kernel)[1](grad)
     if (len(kernel), stride) == (3, 2):
         x_grad = _strided_input_gradient(x, kernel, grad)
     else:
@@ -119,7 +140,7 @@ def _cpu_gradients(
 
 
 def _forward(x: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, Any]:
-    return _plain(x, kernel, stride), (x, kernel)
+    return _value(x, kernel, stride), (x, kernel)
 
 
 def _backward(stride: int, saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -127,5 +148,5 @@ def _backward(stride: int, saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.
     return lax.platform_dependent(*saved, grad, cpu=cpu, default=default)
 
 
-_conv = jax.custom_vjp(_plain, nondiff_argnums=(2,))
+_conv = jax.custom_vjp(_value, nondiff_argnums=(2,))
 _conv.defvjp(_forward, _backward)

@@ -26,6 +26,7 @@ def value_and_gradients(function, *arguments):
         ((12, 32, 32, 2), 3, 1, jnp.float32),
         ((7, 5, 6, 3), 3, 1, jnp.float32),
         ((3, 1, 1, 4), 3, 1, jnp.float32),
+        ((3, 2, 5, 4), 3, 2, jnp.float32),
         ((6, 64, 64, 2), 3, 2, jnp.float32),
         ((3, 5, 6, 3), 3, 2, jnp.float32),
         ((3, 7, 8, 3), 3, 3, jnp.float32),
