@@ -27,7 +27,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--show", required=True, type=Path, nargs="+", help="held-out photographs")
     parser.add_argument("--out", required=True, type=Path)
     parser.add_argument("--norms", nargs="+", choices=NORMS, default=NORMS)
-    parser.add_argument("--style-weight", type=float, default=5.0)
+    parser.add_argument("--style-weight", type=float, default=1.0)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
     numbers = {
         "seeds": 3,

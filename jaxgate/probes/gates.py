@@ -1,6 +1,7 @@
 """Summaries of a model's gates, by layer."""
 
 import math
+from collections import OrderedDict
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ _GATES = ("instance_gate", "channel_gate", "spatial_gate")
 
 
 def _summarise(model: nn.Module, variables: Any, images: jax.Array) -> dict[str, dict[str, jax.Array]]:
-    summary: dict[str, dict[str, jax.Array]] = {}
+    summary: dict[str, dict[str, jax.Array]] = OrderedDict()  # jit would sort a dict's layers by name
     found = sown(model, variables, images, [*_GATES, "attention_weight", "quotient_fraction"])
     for (layer, kind), value in found.items():
         if kind in _GATES:

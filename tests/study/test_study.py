@@ -132,6 +132,7 @@ def test_probes_reach_the_report(tmp_path):
     settings = {"model": {"name": "resnet8", "width": 2, "norm": "iebn"}, "train.epochs": 1, "probes": probes}
     (arm,) = run_study(TINY | {"seeds": 2, "arms": {"iebn": settings}}, tmp_path)["arms"]
     assert {row["metric"] for row in arm["gates"]} == {"instance_gate_mean", "instance_gate_spread"}
+    assert arm["gates_by_layer"][0]["layer"] == "stem_norm"  # in the order of the network
     assert len(arm["noise"]) == 2 and all(row["low"] < row["mean"] < row["high"] for row in arm["noise"])
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "Batch noise by layer" in page and "Gate statistics by layer" in page
