@@ -42,6 +42,7 @@ def _test_split(run: StoredRun, arguments: Namespace) -> Split:
 
 
 def evaluate(arguments: Namespace) -> None:
+    runtime.keep_freed_memory()
     run = open_run(arguments.run)
     runtime.cache_compilations()
     split = _test_split(run, arguments)
