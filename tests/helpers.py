@@ -67,6 +67,15 @@ def forward(model, variables, x, **call):
     return jax.jit(lambda v, x: model.apply(v, x, mutable=["batch_stats"], **call)[0])(variables, x)
 
 
+def value_and_gradients(function, *arguments):
+    def run(*arguments):
+        value, pull_back = jax.vjp(function, *arguments)
+        signal = jax.tree.map(lambda v: normal(*v.shape, seed=9).astype(v.dtype), value)
+        return function(*arguments), value, *pull_back(signal)
+
+    return jax.jit(run)(*arguments)
+
+
 def relative_error(actual, expected):
     actual, expected = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(t)]) for t in (actual, expected))
     return np.linalg.norm(actual.astype(float) - expected) / np.linalg.norm(expected)

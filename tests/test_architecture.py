@@ -8,7 +8,10 @@ import pytest
 import jaxgate
 
 PACKAGE = Path(jaxgate.__file__).parent
-SHARED = ("__version__", "config", "config_files", "console", "errors", "locking", "runtime", "storage")
+SHARED = (
+    *("__version__", "_native", "config", "config_files", "console"),
+    *("errors", "locking", "runtime", "storage"),
+)
 LEVELS = [
     ("layers", *SHARED),
     ("models", "data", "testing"),

@@ -16,6 +16,8 @@ _MIN_BLOCKS = 4
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
     kernels = {"cpu": _fast_attention.by_tile if _fast.enabled() else by_image}
+    if _fast.native_applies(query):
+        kernels["cpu"] = _fast_attention.native
     if _fast.enabled() and _fast_attention.fused_applies(query):
         kernels["cuda"] = _fast_attention.fused
     return lax.platform_dependent(query, key, value, default=by_query_block, **kernels)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxgate.layers import _fast, _fast_norm
 from jaxgate.layers.affine import Features, scale_and_bias
 from jaxgate.layers.moments import Pool, at_least_float32, batch_moments, example_mean, full_mask
 
@@ -55,18 +56,20 @@ class BatchNorm(nn.BatchNorm):
         chex.assert_shape([mean.value, var.value], features.shape)
         scale, bias, dtype = scale_and_bias(self, x, features)
         x = at_least_float32(x)
+        channels_last = batch_axes == (0,) and features.axes == (x.ndim - 1,) and x.ndim > 2
+        native = channels_last and not running and mask is None and _fast.native_applies(x)
 
         if running:
-            centred, offset, variance = x - features.expand(mean.value), None, features.expand(var.value)
+            shift, offset, variance = features.expand(mean.value), None, features.expand(var.value)
         else:
             # No mapped axis is bound during init, and the example input need not fill a group.
             pool = Pool(batch_axes)
             if not self.is_initializing():
                 pool = Pool(batch_axes, self.stats_group_size, self.axis_name, self.axis_index_groups)
-            moments = batch_moments(x, spatial, pool, mask)
-            centred, offset, variance = moments.centred, moments.offset, moments.var
+            moments = _fast_norm.batch_moments(x, pool) if native else batch_moments(x, spatial, pool, mask)
+            shift, offset, variance = moments.shift, moments.offset, moments.var
             if not self.is_initializing():
-                for average, new in ((mean, moments.shift + offset), (var, variance)):
+                for average, new in ((mean, shift + offset), (var, variance)):
                     new = pool.average_groups(new).reshape(features.shape).astype(average.value.dtype)
                     average.value = self.momentum * average.value + (1 - self.momentum) * new
 
@@ -80,4 +83,6 @@ class BatchNorm(nn.BatchNorm):
         multiplier = lax.rsqrt(variance + self.epsilon) * self.noise_scale * scale
         if offset is not None:
             bias = bias - offset * multiplier
-        return (centred * multiplier + bias).astype(dtype)
+        if native:
+            return _fast_norm.normalise(x, moments, multiplier, bias).astype(dtype)
+        return ((x - shift) * multiplier + bias).astype(dtype)

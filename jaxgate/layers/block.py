@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer
 
+from jaxgate.layers._fast_store import store_gradient, store_value
 from jaxgate.layers.batch_norm import BatchNorm
 from jaxgate.layers.common import LayerFactory, Tap, apply_layer, check_choice, conv, he_normal
 from jaxgate.layers.quotient_activation import quotient_activation
@@ -100,4 +101,5 @@ class ResidualBlock(nn.Module):
 
         chex.assert_equal_shape([x, y])
         x = x.astype(y.dtype)
-        return activate(x * y if self.combine == "multiply" else x + y, self.output_activation, self.alpha)
+        combined = store_gradient(x * y if self.combine == "multiply" else x + y)
+        return store_value(activate(combined, self.output_activation, self.alpha))

@@ -10,9 +10,8 @@ from jax import lax
 
 
 class Moments(NamedTuple):
-    """The batch mean is `shift + offset`. All but `centred` keep the reduced axes at size 1."""
+    """The batch mean is `shift + offset`. All keep the reduced axes at size 1."""
 
-    centred: jax.Array  # x - shift
     shift: jax.Array
     offset: jax.Array
     var: jax.Array
@@ -90,12 +89,18 @@ def batch_moments(x: jax.Array, spatial: tuple[int, ...], pool: Pool, mask: jax.
         counts = jnp.full_like(sums, x.size // sums.size)
     else:
         counts = _sum(jnp.ones_like(x), spatial, mask)
-    count = jnp.maximum(pool.total(counts), 1)
-    shift = pool.total(sums) / count
+    shift = pool.total(sums) / jnp.maximum(pool.total(counts), 1)
     centred = x - shift
-    first = _sum(centred, spatial, mask)
     second = _sum(jnp.square(centred if mask is None else jnp.where(mask, centred, 0)), spatial, None)
+    return pooled_moments(shift, counts, _sum(centred, spatial, mask), second, pool)
+
+
+def pooled_moments(
+    shift: jax.Array, counts: jax.Array, first: jax.Array, second: jax.Array, pool: Pool
+) -> Moments:
+    """From each example's count, and its sums of x - shift and of the square of that."""
+    count = jnp.maximum(pool.total(counts), 1)
     offset = pool.total(first) / count
     var = jnp.maximum(pool.total(second) / count - jnp.square(offset), 0)
     own_mean = jnp.where(counts > 0, shift + first / jnp.maximum(counts, 1), 0)
-    return Moments(centred, shift, offset, var, own_mean)
+    return Moments(shift, offset, var, own_mean)

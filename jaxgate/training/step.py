@@ -1,6 +1,7 @@
 """The training and evaluation steps for one seed, as pure functions."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import chex
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxgate.layers._fast import fast_paths as use_fast_paths
+from jaxgate import _native
+from jaxgate.layers import _fast
 from jaxgate.layers.moments import at_least_float32
 from jaxgate.models import Backbone
 from jaxgate.training.state import TrainState, seed_key
@@ -32,6 +34,10 @@ def score(logits: jax.Array, labels: jax.Array, label_smoothing: float = 0.0) ->
         "correct": right.sum(dtype=jnp.float32),
         "examples": counted.sum(dtype=jnp.float32),
     }
+
+
+def use_fast_paths(on: bool) -> AbstractContextManager[None]:
+    return _fast.fast_paths(on, native=on and _native.load())
 
 
 def _statistics_guard(axis_name: str | None) -> Callable[..., Any]:
@@ -65,8 +71,8 @@ def make_train_step(
       objective: replaces cross-entropy. It maps the model's outputs, and the batch as the model saw it,
         to batch means, of which "loss" is minimised.
       axis_name: the batch axis of your `pmap` or `shard_map`. Leave it None under `jit`, shardings or not.
-      fast_paths: use the faster reverse-mode kernels. Turn them off to take a `jvp` through the step, or
-        where `jit` shards the batch over CPU devices.
+      fast_paths: use the faster reverse-mode kernels. Turn them off to differentiate through the step,
+        to serialise it for a CPU with `jax.export`, or where `jit` shards the batch over CPU devices.
     """
     if axis_name is not None and isinstance(model, Backbone):
         model = model.clone(axis_name=axis_name)

@@ -1,4 +1,4 @@
-"""The fast kernels against the plain forms, in value and gradient."""
+"""The fast forms that need no compiler, against the plain forms, in value and gradient."""
 
 from functools import partial
 
@@ -9,15 +9,7 @@ import pytest
 from jaxgate.layers import _attend, _fast_attention
 from jaxgate.layers._fast import fast_paths
 from jaxgate.layers.common import conv
-from tests.helpers import normal, random_variables, relative_error
-
-
-def value_and_gradients(function, *arguments):
-    def run(*arguments):
-        value, pull_back = jax.vjp(function, *arguments)
-        return function(*arguments), value, *pull_back(normal(*value.shape, seed=9).astype(value.dtype))
-
-    return jax.jit(run)(*arguments)
+from tests.helpers import normal, random_variables, relative_error, value_and_gradients
 
 
 @pytest.mark.parametrize(

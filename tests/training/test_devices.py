@@ -169,7 +169,9 @@ def test_every_block_lowers_for_tpu_and_cuda(options):
         step = jax.jit(make_train_step(model, optimizer, fast_paths=fast))
         exported = jax.export.export(step, platforms=["tpu", "cuda"])(state, batch)
         assert exported.platforms == ("tpu", "cuda")
-        return re.findall(r"stablehlo\.(while|dot_general|dynamic_update_slice)\b", exported.mlir_module())
+        return re.findall(
+            r"stablehlo\.(while|dot_general|dynamic_update_slice|custom_call)\b", exported.mlir_module()
+        )
 
     assert sorted(work(True)) == sorted(work(False))  # no CPU trick reaches an accelerator
 

@@ -1,0 +1,162 @@
+// Any square kernel and stride, as a product of the image's windows and the weights.
+#pragma once
+
+#include "images.h"
+
+namespace direct {
+
+constexpr Index kPixelsPerChunk = 256;
+
+inline Index images_per_chunk(const Images& images) {
+  return std::max<Index>(1, kPixelsPerChunk / images.pixels());
+}
+
+// A few images at a time, copied into the cache with a border of zeros.
+struct Padded {
+  Images source;
+  Index border;
+
+  Index at(Index image, Index y = 0, Index x = 0) const {
+    return ((image * (source.height + 2 * border) + y) * (source.width + 2 * border) + x) * source.channels;
+  }
+
+  const float* copy(Index first, Index count) const {
+    if (!border) return source.data + source.at(first);
+    float *data = floats(scratch<Padded>(ceil_div(at(count), kWidth))), *written = data;
+    for (Index image = 0; image < count; ++image) {
+      for (Index y = 0; y < source.height; ++y) {
+        float* row = data + at(image, y + border, border);
+        std::fill(written, row, 0.0f);
+        written = std::copy_n(source.data + source.at(first + image, y), source.width * source.channels, row);
+      }
+    }
+    std::fill(written, data + at(count), 0.0f);
+    return data;
+  }
+};
+
+template <class Offset>
+Offsets grid(Index outer, Index middle, Index inner, Offset offset) {
+  Offsets offsets;
+  offsets.reserve(outer * middle * inner);
+  for (Index a = 0; a < outer; ++a)
+    for (Index b = 0; b < middle; ++b)
+      for (Index c = 0; c < inner; ++c) offsets.push_back(offset(a, b, c));
+  return offsets;
+}
+
+// Output pixels of a chunk that all use the same taps of the kernel.
+struct Pass {
+  Offsets windows, taps, outputs;
+  Offsets weights;  // where each tap's weight for output channel 0 lies in the kernel
+};
+
+inline ffi::Error run_passes(ffi::ThreadPool& pool, const Padded& input, const Images& output, Index chunk,
+                             const std::vector<Pass>& passes, const float* kernel, Index channel_stride) {
+  Index panels = output.panels(), chunks = ceil_div(output.count, chunk);
+  std::vector<Panels> packed(passes.size() * panels);
+  RETURN_IF_FAILED(run_tasks(pool, packed.size(), [&](Index task) {
+    Index channel = task % panels * kWidth;
+    packed[task].reserve(passes[task / panels].weights.size());
+    for (Index weight : passes[task / panels].weights) {
+      const float* first = kernel + weight + channel * channel_stride;
+      packed[task].push_back(Panel::gather(first, channel_stride, output.channels - channel));
+    }
+  }));
+  return share_out(pool, chunks, chunks, packed.size(), [&](Index index, Share, Share mine) {
+    Index first = index * chunk, count = std::min(chunk, output.count - first);
+    const float* padded = input.copy(first, count);
+    for (Index i = mine.begin; i < mine.end; ++i) {
+      const Pass& pass = passes[i / panels];
+      Index channel = i % panels * kWidth, pixels = pass.windows.size() / chunk * count;
+      multiply({padded, pass.windows.data(), pass.taps.data(), pixels, Index(pass.taps.size())},
+               packed[i].data(),
+               {output.data + output.at(first) + channel, pass.outputs.data(), output.channels - channel});
+    }
+  });
+}
+
+inline Pass forward_pass(const Padded& x, const Images& y, Index chunk, Index size, Index stride) {
+  Pass pass;
+  pass.windows = grid(chunk, y.height, y.width,
+                      [&](Index n, Index i, Index j) { return x.at(n, i * stride, j * stride); });
+  pass.taps =
+      grid(size, size, x.source.channels, [&](Index i, Index j, Index c) { return x.at(0, i, j) + c; });
+  pass.outputs = strided(pass.windows.size(), y.channels);
+  pass.weights = strided(pass.taps.size(), y.channels);
+  return pass;
+}
+
+inline ffi::Error value(ffi::ThreadPool& pool, Images x, Images y, const float* kernel, Index size,
+                        Index stride) {
+  Padded input{x, size / 2};
+  Index chunk = images_per_chunk(y);
+  return run_passes(pool, input, y, chunk, {forward_pass(input, y, chunk, size, stride)}, kernel, 1);
+}
+
+// Each position within a stride-by-stride cell is reached by its own taps.
+inline ffi::Error input_gradient(ffi::ThreadPool& pool, Images x, Images y, const float* kernel, Index size,
+                                 Index stride) {
+  Index border = size / 2, chunk = images_per_chunk(y);
+  Padded input{y, border};
+  std::vector<Pass> passes;
+  for (Index top = 0; top < stride; ++top) {
+    for (Index left = 0; left < stride; ++left) {
+      Index rows = ceil_div(x.height - top, stride), columns = ceil_div(x.width - left, stride);
+      Pass& pass = passes.emplace_back();
+      pass.windows = grid(chunk, rows, columns,
+                          [&](Index n, Index i, Index j) { return input.at(n, i + border, j + border); });
+      pass.outputs = grid(chunk, rows, columns, [&](Index n, Index i, Index j) {
+        return x.at(n, top + i * stride, left + j * stride);
+      });
+      for (Index i = (top + border) % stride; i < size; i += stride) {
+        for (Index j = (left + border) % stride; j < size; j += stride) {
+          for (Index c = 0; c < y.channels; ++c) {
+            pass.taps.push_back(input.at(0, (top + border - i) / stride, (left + border - j) / stride) + c);
+            pass.weights.push_back((i * size + j) * x.channels * y.channels + c);
+          }
+        }
+      }
+    }
+  }
+  return run_passes(pool, input, x, chunk, passes, kernel, y.channels);
+}
+
+inline ffi::Error kernel_gradient(ffi::ThreadPool& pool, Images x, Images y, float* kernel, Index size,
+                                  Index stride) {
+  Padded input{x, size / 2};
+  Index chunk = images_per_chunk(y), chunks = ceil_div(y.count, chunk), panels = y.panels();
+  Pass pass = forward_pass(input, y, chunk, size, stride);
+  Index taps = pass.taps.size(), slices = count_slices(chunks, taps * y.channels);
+  Offsets panel_rows = strided(taps, kWidth);
+  std::vector<Panels> sums(slices * panels);
+  RETURN_IF_FAILED(
+      share_out(pool, slices, chunks, panels, [&](Index slice, Share my_chunks, Share my_panels) {
+        Panel grads[kPixelsPerChunk];
+        for (Index first = my_chunks.begin * chunk; first < my_chunks.end * chunk; first += chunk) {
+          Index count = std::min(chunk, y.count - first);
+          const float* padded = input.copy(first, count);
+          for (Index start = 0; start < count * y.pixels(); start += kPixelsPerChunk) {
+            Index pixels = std::min(kPixelsPerChunk, count * y.pixels() - start);
+            for (Index panel = my_panels.begin; panel < my_panels.end; ++panel) {
+              const float* grad = y.data + y.at(first) + start * y.channels + panel * kWidth;
+              for (Index i = 0; i < pixels; ++i)
+                grads[i] = Panel::load(grad + i * y.channels, y.channels - panel * kWidth);
+              Panels& sum = sums[slice * panels + panel];
+              sum.resize(taps);
+              multiply({padded, pass.taps.data(), pass.windows.data() + start, taps, pixels}, grads,
+                       {floats(sum.data()), panel_rows.data(), kWidth, true});
+            }
+          }
+        }
+      }));
+  return run_tasks(pool, panels, [&](Index panel) {
+    for (Index tap = 0; tap < taps; ++tap) {
+      Panel total{};
+      for (Index slice = 0; slice < slices; ++slice) total += sums[slice * panels + panel][tap];
+      total.store(kernel + tap * y.channels + panel * kWidth, y.channels - panel * kWidth);
+    }
+  });
+}
+
+}  // namespace direct

@@ -1,0 +1,163 @@
+"""The C++ kernels against the plain forms, in value and gradient, on shapes that fill no tile evenly."""
+
+import os
+import shutil
+from functools import partial
+from itertools import product
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from jaxgate import _native
+from jaxgate.layers import IEBN, BatchNorm, QuotientBlock, ResidualBlock, _fast_attention
+from jaxgate.layers._fast import call_native, fast_paths
+from jaxgate.layers.common import conv
+from tests.helpers import normal, random_variables, relative_error, value_and_gradients
+
+
+@pytest.fixture(autouse=True, scope="module")
+def kernels():
+    if jax.default_backend() != "cpu" or not shutil.which(os.environ.get("CXX", "c++").split()[0]):
+        pytest.skip("needs a CPU and a C++ compiler")
+    assert _native.load()
+
+
+def assert_matches_plain(function, *arguments, tolerance=1e-5):
+    with fast_paths(native=True):
+        assert "jaxgate_" in str(jax.make_jaxpr(lambda: function(*arguments))())
+        fast = value_and_gradients(function, *arguments)
+    for actual, expected in zip(fast, value_and_gradients(function, *arguments), strict=True):
+        assert jax.tree.map(jnp.result_type, actual) == jax.tree.map(jnp.result_type, expected)
+        assert relative_error(actual, expected) < tolerance
+
+
+def convolve_tap_by_tap(x, kernel, stride):
+    """The value, a gradient for it, and the two gradients that follow, in float64."""
+    size, border = len(kernel), len(kernel) // 2
+    padded = np.pad(x.astype(float), [(0, 0), (border, border), (border, border), (0, 0)])
+    rows, columns = (length - size + 1 for length in padded.shape[1:3])
+    taps = {
+        (i, j): np.s_[:, i : i + rows : stride, j : j + columns : stride]
+        for i, j in product(range(size), repeat=2)
+    }
+    value = sum(padded[window] @ kernel[tap] for tap, window in taps.items())
+    grad, x_grad, kernel_grad = normal(*value.shape, seed=2), np.zeros(padded.shape), np.zeros(kernel.shape)
+    for tap, window in taps.items():
+        x_grad[window] += grad @ kernel[tap].T.astype(float)
+        kernel_grad[tap] = np.tensordot(padded[window], grad, [(0, 1, 2)] * 2)
+    return value, grad, x_grad[:, border : border + x.shape[1], border : border + x.shape[2]], kernel_grad
+
+
+def assert_convolves(batch, height, width, channels, features, size, stride):
+    x, kernel = normal(batch, height, width, channels), normal(size, size, channels, features, seed=1)
+    value, grad, x_grad, kernel_grad = convolve_tap_by_tap(x, kernel, stride)
+    for name, expected, arguments in (
+        ("conv", value, (x, kernel)),
+        ("conv_input_gradient", x_grad, (grad, kernel)),
+        ("conv_kernel_gradient", kernel_grad, (x, grad)),
+    ):
+        (actual,) = jax.jit(partial(call_native, name, [expected.shape], stride=stride))(*arguments)
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * abs(expected).max(), err_msg=name)
+
+
+LENGTHS = st.integers(1, 19)
+
+
+@given(st.integers(1, 9), LENGTHS, LENGTHS, *[st.integers(1, 40)] * 2, st.integers(1, 7), st.integers(1, 3))
+@example(70, 17, 17, 3, 5, 3, 1)  # more chunks than tasks
+@example(2, 3, 3, 90, 150, 1, 2)  # channels shared among tasks, and pixels that no tap reaches
+def test_any_convolution(batch, height, width, channels, features, size, stride):
+    assert_convolves(batch, height, width, channels, features, size, stride)
+
+
+@settings(max_examples=15)
+@given(st.integers(48, 60), *[st.integers(2, 9)] * 2, *[st.sampled_from([16, 32, 80])] * 2)
+@example(13, 33, 31, 16, 16)  # more runs of tiles than tasks
+def test_winograd_convolution(batch, height, width, channels, features):
+    assert_convolves(batch, height, width, channels, features, 3, 1)
+
+
+@pytest.mark.parametrize(("size", "strides", "dtype"), [(7, 2, jnp.float32), (3, 1, jnp.bfloat16)])
+def test_the_convolution_layer(size, strides, dtype):
+    layer, x = conv(5, size, strides=strides, dtype=dtype, name="conv"), normal(3, 9, 6, 3)
+    tolerance = 1e-5 if dtype == jnp.float32 else 2e-2
+    assert_matches_plain(layer.apply, random_variables(layer, x), x, tolerance=tolerance)
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 3), st.integers(2, 50), st.sampled_from([1, 2, 3, 4, 8, 16, 21, 40]))
+@example(2, 300, 2)
+def test_attention(heads, positions, size):
+    # Large scores and off-centre keys, where a careless softmax overflows or cancels.
+    shape = (2, heads, positions, size)
+    arguments = 3 * normal(*shape) / size**0.5, normal(*shape, seed=1) + 10, normal(*shape, seed=2)
+    with jax.enable_x64():
+        wide = [a.astype(float) for a in arguments]
+        plain = jax.device_get(value_and_gradients(lambda q, k, v: jax.nn.softmax(q @ k.mT) @ v, *wide))
+    for actual, expected in zip(value_and_gradients(_fast_attention.native, *arguments), plain, strict=True):
+        assert relative_error(actual, expected) < 1e-4
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_attention_survives_huge_scores_and_keeps_a_nan(size):
+    query, key, value = (normal(1, 2, 20, size, seed=seed) for seed in range(3))
+    output, *rest = value_and_gradients(_fast_attention.native, 1e9 * query, key, value)
+    nearest = np.take_along_axis(value, (query @ key.mT).argmax(-1)[..., None], 2)
+    np.testing.assert_allclose(output, nearest, rtol=1e-6)
+    assert all(np.isfinite(array).all() for array in rest)
+
+    key[0, 0, 7, 0] = np.nan
+    output = _fast_attention.native(query, key, value)
+    assert np.isnan(output[0, 0]).all() and np.isfinite(output[0, 1]).all()
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "call"),
+    [
+        (BatchNorm(False), (3, 70, 21), {}),
+        (BatchNorm(False, noise_scale=0.8, noise_shift=0.5), (2, 1, 1, 3), {}),
+        (IEBN(False), (4, 9, 10, 40), {}),
+        (IEBN(False, stats_group_size=2), (6, 3, 2, 2, 5), {}),
+        (ResidualBlock(16), (3, 8, 8, 16), {"train": True}),
+        (QuotientBlock(6, strides=2), (3, 5, 5, 4), {"train": True}),
+    ],
+)
+def test_norms_and_blocks(layer, shape, call):
+    x = normal(*shape) + normal(shape[0], *[1] * (len(shape) - 2), shape[-1], seed=1)
+    variables = random_variables(layer, x, **call)
+    assert_matches_plain(partial(layer.apply, mutable=["batch_stats"], **call), variables, x)
+
+
+def test_statistics_hold_at_a_large_mean():
+    layer, x = BatchNorm(False, momentum=0), normal(8, 32, 32, 3) + np.float32(1e4)
+    with fast_paths(native=True):
+        _, updated = layer.apply(random_variables(layer, x), x, mutable=["batch_stats"])
+    np.testing.assert_allclose(updated["batch_stats"]["var"], x.var((0, 1, 2), dtype=float), rtol=1e-5)
+
+
+def test_vmap_and_rematerialisation():
+    block, x = ResidualBlock(4), normal(2, 3, 4, 4, 4)
+
+    def apply(variables, x):
+        return jax.checkpoint(lambda x: block.apply(variables, x, train=True, mutable=["batch_stats"])[0])(x)
+
+    assert_matches_plain(jax.vmap(apply, (None, 0)), random_variables(block, x[0], train=True), x)
+
+
+def test_the_sharing_of_work_among_threads_changes_no_bit():
+    x, grad = normal(64, 16, 16, 16), normal(64, 16, 16, 16, seed=1)
+    kernel_gradient = jax.jit(partial(call_native, "conv_kernel_gradient", [(3, 3, 16, 16)], stride=1))
+    results = [kernel_gradient(*jax.device_put((x, grad), device)) for device in jax.devices() * 3]
+    assert len({np.asarray(result).tobytes() for result in results}) == 1
+
+
+def test_other_types_and_empty_batches_keep_the_plain_forms():
+    layer = conv(2, 3, name="conv")
+    variables = random_variables(layer, normal(1, 4, 4, 2))
+    with fast_paths(native=True), jax.enable_x64():
+        assert "jaxgate_" not in str(jax.make_jaxpr(layer.apply)(variables, np.ones((1, 4, 4, 2))))
+        assert layer.apply(variables, normal(0, 4, 4, 2)).shape == (0, 4, 4, 2)
