@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgate.layers import _fast, _fast_attention
+from jaxgate.layers import _fast, _fast_attention, _fast_native
 from jaxgate.layers.moments import wide_type
 
 _SCORES_PER_BLOCK = 2**25
@@ -15,9 +15,9 @@ _MIN_BLOCKS = 4
 
 
 def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    if _fast_native.applies(query):
+        return _fast_native.attend(query, key, value)
     kernels = {"cpu": _fast_attention.by_tile if _fast.enabled() else by_image}
-    if _fast.native_applies(query):
-        kernels["cpu"] = _fast_attention.native
     if _fast.enabled() and _fast_attention.fused_applies(query):
         kernels["cuda"] = _fast_attention.fused
     return lax.platform_dependent(query, key, value, default=by_query_block, **kernels)

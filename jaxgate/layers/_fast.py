@@ -4,13 +4,9 @@ The training step turns it on while it traces. Everywhere else layers keep their
 `jvp` and Hessian products work.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 _ENABLED = ContextVar("jaxgate_fast_paths", default=False)
 _NATIVE = ContextVar("jaxgate_native_kernels", default=False)
@@ -18,7 +14,7 @@ _NATIVE = ContextVar("jaxgate_native_kernels", default=False)
 
 @contextmanager
 def fast_paths(on: bool = True, native: bool = False) -> Iterator[None]:
-    """`native` says that the C++ kernels have been registered with XLA."""
+    """`native` says that the C++ kernels are registered with XLA, and that this trace is for a CPU alone."""
     enabled_token, native_token = _ENABLED.set(on), _NATIVE.set(on and native)
     try:
         yield
@@ -31,16 +27,8 @@ def enabled() -> bool:
     return _ENABLED.get()
 
 
-def native_applies(*arrays: jax.Array) -> bool:
-    """The C++ kernels compute in float32, and assume that no axis is empty."""
-    return _NATIVE.get() and all(a.size and a.dtype in (jnp.float32, jnp.bfloat16) for a in arrays)
-
-
-def call_native(name: str, shapes: Sequence[tuple[int, ...]], *arrays: jax.Array, **options: Any) -> Any:
-    """Returns a result for each shape, in float32."""
-    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    call = jax.ffi.ffi_call(f"jaxgate_{name}", results, vmap_method="sequential")
-    return call(*(a.astype(jnp.float32) for a in arrays), **options)
+def native() -> bool:
+    return _NATIVE.get()
 
 
 def largest_divisor(count: int, limit: int) -> int:

@@ -1,4 +1,4 @@
-"""Attention for training: on CPU the C++ kernels, or without them tiles in XLA; on GPUs, cuDNN."""
+"""Attention for training: cuDNN on GPUs, and for a CPU without the C++ kernels, tiles in XLA."""
 
 from typing import Any
 
@@ -104,24 +104,6 @@ def _thin_backward(saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array, j
 
 
 _thin.defvjp(_thin_forward, _thin_backward)
-
-
-def native(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    heads = [a.reshape(-1, *a.shape[2:]).astype(jnp.float32) for a in (query, key, value)]
-    return _native(*heads).reshape(query.shape).astype(value.dtype)
-
-
-def _native_forward(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Any]:
-    output, log_total = _fast.call_native("attention", [query.shape, query.shape[:-1]], query, key, value)
-    return output, (query, key, value, output, log_total)
-
-
-def _native_backward(saved: Any, grad: jax.Array) -> Any:
-    return tuple(_fast.call_native("attention_gradients", [grad.shape] * 3, *saved, grad))
-
-
-_native = jax.custom_vjp(lambda query, key, value: _native_forward(query, key, value)[0])
-_native.defvjp(_native_forward, _native_backward)
 
 
 def fused_applies(query: jax.Array) -> bool:

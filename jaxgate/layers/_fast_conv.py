@@ -1,8 +1,8 @@
-"""The convolution of training on CPU: the C++ kernels, or without them a faster form of XLA's gradients.
+"""A convolution whose kernel gradient, on CPU, is a matrix product over cache-sized chunks.
 
-For the kernel's gradient XLA first transposes both operands, and fuses the norm's backward pass into that
-strided copy, which then takes half of a training step. Here it is a matrix product over cache-sized chunks.
-Other platforms keep XLA's form.
+XLA's own form first transposes both operands, and fuses the norm's backward pass into that strided
+copy, which then takes half of a training step. It serves where the C++ kernels do not. Other
+platforms keep XLA's form.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgate.layers import _fast
+from jaxgate.layers import _fast, _fast_native
 from jaxgate.layers.moments import wide_type
 
 _PIXELS_PER_CHUNK = 4096
@@ -25,13 +25,13 @@ def conv_general_dilated(
     x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **options: Any
 ) -> jax.Array:
     """Stands in for `lax.conv_general_dilated` in the convolutions of `common.conv`."""
-    size, stride, native = len(kernel), strides[0], _fast.native_applies(x, kernel)
-    suits = native or (x.size and (size <= 3 or stride == 1))
+    stride, native = strides[0], _fast_native.applies(x, kernel)
+    suits = native or (x.size and (len(kernel) <= 3 or stride == 1))
     if not (_fast.enabled() and suits and options["feature_group_count"] == 1):
         return lax.conv_general_dilated(x, kernel, strides, padding, **options)
     # Under shard_map this marks the kernel as varying like x, which its gradient will be.
     kernel = kernel + jnp.zeros_like(x)[0, 0, 0, 0]
-    return _conv(x, kernel, stride, native)
+    return (_fast_native.conv if native else _conv)(x, kernel, stride)
 
 
 def _plain(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -58,16 +58,11 @@ def _as_product(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     return _patches(x, len(kernel), stride) @ kernel.reshape(-1, kernel.shape[-1])
 
 
-def _native_value(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    shape = jax.eval_shape(partial(_plain, stride=stride), x, kernel).shape
-    return _fast.call_native("conv", [shape], x, kernel, stride=stride)[0].astype(x.dtype)
-
-
-def _value(x: jax.Array, kernel: jax.Array, stride: int, native: bool) -> jax.Array:
-    if not native and not _is_tiny(x, kernel):
+def _value(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    if not _is_tiny(x, kernel):
         return _plain(x, kernel, stride)
-    cpu = partial(_native_value if native else _as_product, stride=stride)
-    return lax.platform_dependent(x, kernel, cpu=cpu, default=partial(_plain, stride=stride))
+    cpu, default = partial(_as_product, stride=stride), partial(_plain, stride=stride)
+    return lax.platform_dependent(x, kernel, cpu=cpu, default=default)
 
 
 def _contract_pixels(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -146,22 +141,14 @@ def _cpu_gradients(
     return x_grad, _kernel_gradient(x, grad, len(kernel), stride).astype(kernel.dtype)
 
 
-def _native_gradients(
-    x: jax.Array, kernel: jax.Array, grad: jax.Array, stride: int
-) -> tuple[jax.Array, jax.Array]:
-    (x_grad,) = _fast.call_native("conv_input_gradient", [x.shape], grad, kernel, stride=stride)
-    (kernel_grad,) = _fast.call_native("conv_kernel_gradient", [kernel.shape], x, grad, stride=stride)
-    return x_grad.astype(x.dtype), kernel_grad.astype(kernel.dtype)
+def _forward(x: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, Any]:
+    return _value(x, kernel, stride), (x, kernel)
 
 
-def _forward(x: jax.Array, kernel: jax.Array, stride: int, native: bool) -> tuple[jax.Array, Any]:
-    return _value(x, kernel, stride, native), (x, kernel)
+def _backward(stride: int, saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    cpu, default = partial(_cpu_gradients, stride=stride), partial(_xla_gradients, stride=stride)
+    return lax.platform_dependent(*saved, grad, cpu=cpu, default=default)
 
 
-def _backward(stride: int, native: bool, saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    cpu = partial(_native_gradients if native else _cpu_gradients, stride=stride)
-    return lax.platform_dependent(*saved, grad, cpu=cpu, default=partial(_xla_gradients, stride=stride))
-
-
-_conv = jax.custom_vjp(_value, nondiff_argnums=(2, 3))
+_conv = jax.custom_vjp(_value, nondiff_argnums=(2,))
 _conv.defvjp(_forward, _backward)

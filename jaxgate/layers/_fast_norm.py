@@ -9,39 +9,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgate.layers import _fast
-from jaxgate.layers._fast_store import stored
+from jaxgate.layers import _fast_native
 from jaxgate.layers.moments import Moments, Pool, pooled_moments
 
 
-def _per_example(name: str, count: int, plain: Any, *arrays: jax.Array) -> Any:
+def _per_example(name: str, count: int, x: jax.Array, *others: jax.Array) -> Any:
     """`count` results for each example and channel. The kernels see the pixels as one axis."""
-    shape = (len(arrays[0]), *(1,) * (arrays[0].ndim - 2), arrays[0].shape[-1])
-
-    def native(*arrays: jax.Array) -> Any:
-        flat = (a.reshape(len(a), -1, a.shape[-1]) for a in arrays)
-        return tuple(_fast.call_native(name, [shape] * count, *flat))
-
-    return lax.platform_dependent(*arrays, cpu=native, default=plain)
-
-
-def _sum_pixels(x: jax.Array) -> jax.Array:
-    return x.sum(range(1, x.ndim - 1), keepdims=True)
-
-
-def _plain_sums(x: jax.Array) -> Any:
-    mean = _sum_pixels(x) / x[0, ..., 0].size
-    return mean, _sum_pixels(x - mean), _sum_pixels(jnp.square(x - mean))
+    shape = (len(x), *(1,) * (x.ndim - 2), x.shape[-1])
+    flat = (a.reshape(len(x), -1, x.shape[-1]) for a in (x, *others))
+    return tuple(_fast_native.call(name, [shape] * count, *flat))
 
 
 def _sums_forward(x: jax.Array) -> Any:
-    sums = _per_example("moments", 3, _plain_sums, x)
+    sums = _per_example("moments", 3, x)
     return sums, (x, sums[0])
 
 
 def _sums_backward(saved: Any, grads: Any) -> Any:
-    x, centre = saved
-    return (grads[1] + 2 * grads[2] * (x - centre),)
+    (x, centre), (_, first_grad, second_grad) = saved, grads
+    return (first_grad + 2 * second_grad * (x - centre),)
 
 
 # A centre for each example, to be taken as a constant, and the sums of x - centre and of its square.
@@ -55,38 +41,25 @@ def batch_moments(x: jax.Array, pool: Pool) -> Moments:
     counts = jnp.full_like(centre, x.size // centre.size)
     shift = pool.total(centre) / pool.total(jnp.ones_like(centre))
     gap = centre - shift
-    return pooled_moments(
-        shift, counts, first + counts * gap, second + gap * (2 * first + counts * gap), pool
-    )
-
-
-@jax.custom_vjp
-def _affine(x: jax.Array, shift: jax.Array, multiplier: jax.Array, bias: jax.Array) -> jax.Array:
-    return (x - shift) * multiplier + bias
+    first, second = first + counts * gap, second + gap * (2 * first + counts * gap)
+    return pooled_moments(shift, counts, first, second, pool)
 
 
 def _affine_forward(x: jax.Array, shift: jax.Array, multiplier: jax.Array, bias: jax.Array) -> Any:
-    return _affine(x, shift, multiplier, bias), (x, shift, multiplier)
-
-
-def _plain_affine_gradients(x: jax.Array, shift: jax.Array, grad: jax.Array) -> Any:
-    return _sum_pixels(grad * (x - shift)), _sum_pixels(grad)
+    return (x - shift) * multiplier + bias, (x, shift, multiplier)
 
 
 def _affine_backward(saved: Any, grad: jax.Array) -> Any:
-    x, shift, multiplier = saved
-    grad = stored(grad)
-    return (
-        grad * multiplier,
-        None,
-        *_per_example("affine_gradients", 2, _plain_affine_gradients, x, shift, grad),
-    )
+    (x, shift, multiplier), grad = saved, _fast_native.stored(grad)
+    return grad * multiplier, None, *_per_example("affine_gradients", 2, x, shift, grad)
 
 
+_affine = jax.custom_vjp(lambda *arguments: _affine_forward(*arguments)[0])
 _affine.defvjp(_affine_forward, _affine_backward)
 
 
 def normalise(x: jax.Array, moments: Moments, multiplier: jax.Array, bias: jax.Array) -> jax.Array:
+    """(x - moments.shift) * multiplier + bias"""
     # Under shard_map these zeros also mark each operand as varying like x.
     zeros = jnp.zeros_like(moments.example_mean)
     return _affine(x, moments.shift + zeros, multiplier + zeros, bias + zeros)

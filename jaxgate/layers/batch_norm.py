@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgate.layers import _fast, _fast_norm
+from jaxgate.layers import _fast_native, _fast_norm
 from jaxgate.layers.affine import Features, scale_and_bias
 from jaxgate.layers.moments import Pool, at_least_float32, batch_moments, example_mean, full_mask
 
@@ -57,7 +57,7 @@ class BatchNorm(nn.BatchNorm):
         scale, bias, dtype = scale_and_bias(self, x, features)
         x = at_least_float32(x)
         channels_last = batch_axes == (0,) and features.axes == (x.ndim - 1,) and x.ndim > 2
-        native = channels_last and not running and mask is None and _fast.native_applies(x)
+        native = channels_last and not running and mask is None and _fast_native.applies(x)
 
         if running:
             shift, offset, variance = features.expand(mean.value), None, features.expand(var.value)

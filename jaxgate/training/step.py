@@ -1,7 +1,7 @@
 """The training and evaluation steps for one seed, as pure functions."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import chex
@@ -36,8 +36,12 @@ def score(logits: jax.Array, labels: jax.Array, label_smoothing: float = 0.0) ->
     }
 
 
-def use_fast_paths(on: bool) -> AbstractContextManager[None]:
-    return _fast.fast_paths(on, native=on and _native.load())
+def _run(function: Callable[[Any], Any], argument: Any, fast_paths: bool) -> Any:
+    """Lowering keeps one branch, so a step that a CPU traces for an accelerator holds no CPU kernel."""
+    if fast_paths and _native.load():
+        cpu, default = _fast.fast_paths(native=True)(function), _fast.fast_paths(False)(function)
+        return lax.platform_dependent(argument, cpu=cpu, default=default)
+    return _fast.fast_paths(fast_paths)(function)(argument)
 
 
 def _statistics_guard(axis_name: str | None) -> Callable[..., Any]:
@@ -98,13 +102,13 @@ def make_train_step(
         mutable = [name for name in state.variables if name != "params"]
 
         def loss(params: Any) -> tuple[jax.Array, Any]:
-            with use_fast_paths(fast_paths), nn.intercept_methods(_statistics_guard(axis_name)):
+            with nn.intercept_methods(_statistics_guard(axis_name)):
                 variables = state.variables | {"params": params}
                 outputs, updated = model.apply(variables, images, train=True, mutable=mutable, rngs=rngs)
             metrics = measure(outputs, {**batch, "image": images})
             return metrics["loss"], (metrics, dict(updated))
 
-        grads, (metrics, updated) = jax.grad(loss, has_aux=True)(state.params)
+        grads, (metrics, updated) = _run(jax.grad(loss, has_aux=True), state.params, fast_paths)
         # shard_map has already combined the gradients, and this changes nothing; pmap has not.
         updates, opt_state = optimizer.update(device_mean(grads), state.opt_state, state.params)
         params = optax.apply_updates(state.params, optax.tree.scale(state.rate_scale, updates))
@@ -118,8 +122,7 @@ def make_eval_step(
     model: nn.Module, normalise: Callable[[jax.Array], jax.Array], fast_paths: bool = True
 ) -> Callable[[Any, Batch], Metrics]:
     def evaluate(variables: Any, batch: Batch) -> Metrics:
-        with use_fast_paths(fast_paths):
-            logits: Any = model.apply(variables, normalise(batch["image"]), train=False)
+        logits = _run(partial(model.apply, variables, train=False), normalise(batch["image"]), fast_paths)
         return score(logits, batch["label"])
 
     return evaluate

@@ -1,6 +1,7 @@
 """One config gives one answer on any topology."""
 
 import re
+from collections import Counter
 
 import chex
 import jax
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxgate import InputError, create_model
+from jaxgate import InputError, _native, create_model
 from jaxgate.config import MeshConfig
 from jaxgate.data import load_dataset
 from jaxgate.data.augment import Augment
@@ -160,7 +161,7 @@ def test_no_collective_crosses_seeds(mesh):
         {"norm": "gated_layer", "attention": "se", "block": "additive_twin", "dtype": "bfloat16"},
     ],
 )
-def test_every_block_lowers_for_tpu_and_cuda(options):
+def test_every_block_lowers_for_tpu_and_cuda(options, monkeypatch):
     model = create_model("resnet11" if options.get("block") == "bottleneck" else "resnet8", **options)
     batch, optimizer = {"image": normal(4, 8, 8, 3), "label": np.zeros(4, np.int32)}, optax.sgd(0.1)
     state = TrainState.create(random_variables(model, batch["image"], train=False), optimizer)
@@ -169,11 +170,15 @@ def test_every_block_lowers_for_tpu_and_cuda(options):
         step = jax.jit(make_train_step(model, optimizer, fast_paths=fast))
         exported = jax.export.export(step, platforms=["tpu", "cuda"])(state, batch)
         assert exported.platforms == ("tpu", "cuda")
-        return re.findall(
-            r"stablehlo\.(while|dot_general|dynamic_update_slice|custom_call)\b", exported.mlir_module()
+        text = exported.mlir_module()
+        return Counter(
+            re.findall(r"stablehlo\.(while|dot_general|dynamic_update_slice|custom_call|reduce)\b", text)
         )
 
-    assert sorted(work(True)) == sorted(work(False))  # no CPU trick reaches an accelerator
+    plain = work(False)
+    assert work(True) == plain  # no CPU trick reaches an accelerator
+    monkeypatch.setattr(_native, "load", lambda: False)
+    assert work(True) == plain
 
 
 def test_a_step_runs_on_64_devices(tmp_path):
