@@ -34,12 +34,6 @@ def _subfolders(folder: Path) -> list[Path]:
     return sorted(entry for entry in folder.iterdir() if entry.is_dir() and not is_hidden(entry.name))
 
 
-def is_class(folder: Path) -> bool:
-    """It holds images and nothing else."""
-    entries = [entry for entry in folder.iterdir() if not is_hidden(entry.name)]
-    return bool(entries) and all(entry.suffix.lower() in SUFFIXES for entry in entries)
-
-
 def _classes(folder: Path) -> dict[str, list[Path]]:
     classes: dict[str, list[Path]] = {}
     for subfolder in _subfolders(folder):

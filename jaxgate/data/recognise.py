@@ -26,6 +26,10 @@ _DAMAGE = (
 )
 
 
+class _Unlabelled(InputError):
+    pass
+
+
 def _read_path(path: Path, config: DataConfig, wrappers: int = 0) -> Source:
     if wrappers > _MAX_WRAPPERS:
         raise InputError(f"{config.source} is wrapped in more than {_MAX_WRAPPERS} folders or archives")
@@ -56,11 +60,14 @@ def _read_path(path: Path, config: DataConfig, wrappers: int = 0) -> Source:
     if versions := tfds.prepared_versions(path):
         return tfds.read_prepared(versions[-1])
     inner = subfolders or [e for e in entries if archives.is_archive(e) or e.suffix.lower() == ".npz"]
-    one_class = len(subfolders) == 1 and folders.is_class(subfolders[0])
-    if len(inner) == 1 and inner[0].name.lower() not in SPLIT_NAMES and not one_class:
-        return _read_path(inner[0], config, wrappers + 1)
+    if len(inner) == 1 and inner[0].name.lower() not in SPLIT_NAMES:
+        try:
+            return _read_path(inner[0], config, wrappers + 1)
+        except _Unlabelled:
+            if not (subfolders and folders.image_files(inner[0])):  # else it is a class, and no wrapper
+                raise
     if not subfolders:
-        raise InputError(f"{path} holds no labelled data. Expected two or more {_KINDS}")
+        raise _Unlabelled(f"{path} holds no labelled data. Expected two or more {_KINDS}")
     return folders.read(path)
 
 

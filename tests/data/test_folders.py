@@ -7,6 +7,7 @@ from PIL import Image
 from jaxgate import InputError
 from jaxgate.config import DataConfig
 from jaxgate.data import images, load_dataset, load_labelled
+from jaxgate.data.recognise import read_source
 from tests.helpers import pixels, write_folders
 
 
@@ -134,3 +135,12 @@ def test_other_data_is_matched_to_a_networks_classes_by_name(tmp_path):
     assert load_labelled(DataConfig(source=str(tmp_path / "dogs")), known).labels.tolist() == [1, 1]
     with pytest.raises(InputError, match="'eel' is not among"):
         load_labelled(DataConfig(source=str(write(tmp_path / "b", names=("cat", "eel")))), known)
+
+
+@pytest.mark.parametrize("stray", [None, "notes.txt"])
+def test_a_lone_folder_of_images_is_one_class(tmp_path, stray):
+    root = write_folders(tmp_path / "wrapper", pixels(3), [0, 0, 0])
+    if stray:
+        (root / "cat" / stray).write_text("taken in May")
+    source = read_source(DataConfig(source=str(tmp_path)))
+    assert source.class_names == ("cat",) and len(source.parts["train"].labels) == 3
