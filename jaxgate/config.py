@@ -37,13 +37,14 @@ def _none_by_name(value: Any) -> Any:
 
 
 OptionalCount = Annotated[Count | None, BeforeValidator(_none_by_name)]
+_SEED_COUNT = TypeAdapter(Annotated[Count, Field(le=MAX_SEEDS)])
 
 
 def _expand_count(seeds: Any) -> Any:
     if isinstance(seeds, list | tuple):
         return seeds
     try:
-        return tuple(range(TypeAdapter(Annotated[Count, Field(le=MAX_SEEDS)]).validate_python(seeds)))
+        return tuple(range(_SEED_COUNT.validate_python(seeds)))
     except ValueError:
         raise ValueError(f"expected a count from 1 to {MAX_SEEDS}, or a list such as [0, 1, 2]") from None
 

@@ -1,7 +1,8 @@
 """Reads the files of `torch.save` before PyTorch 1.6, which its newest releases will not load safely.
 
 A file is five pickles (a magic number, a version, the writer's platform, the content, and the order of
-the storages), and then each storage's length and bytes. Every name in them resolves to an inert stand-in.
+the storages), and then each storage's length and bytes. Every name in them but OrderedDict resolves to an
+inert stand-in, or is refused.
 """
 
 import math
@@ -23,6 +24,10 @@ _TYPES = {
     "Byte": "u1",
     "Bool": "?",
 }
+
+
+class RefusedName(pickle.UnpicklingError):
+    """The message is the name of a class or function that plain weights do not need."""
 
 
 class _Tensor(NamedTuple):
@@ -53,7 +58,7 @@ class _Reader(pickle.Unpickler):
             return lambda tensor, *_: tensor
         if module in ("torch", "torch.cuda") and name.removesuffix("Storage") in (*_TYPES, "BFloat16"):
             return name.removesuffix("Storage")
-        raise pickle.UnpicklingError(f"Unsupported global: GLOBAL {module}.{name}")
+        raise RefusedName(f"{module}.{name}")
 
     def persistent_load(self, reference: Any) -> str:
         tag, kind, key, _device, _length, *view = reference

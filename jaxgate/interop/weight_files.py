@@ -19,6 +19,13 @@ MAX_BYTES = 16e9
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 
 
+def _refused_name(error: Exception) -> str | None:
+    if isinstance(error, legacy_torch.RefusedName):
+        return str(error)
+    match = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))  # PyTorch has no type for this
+    return match[1] if match else None
+
+
 def _read_torch(path: Path) -> Mapping[str, Any]:
     load: Any = legacy_torch.load
     if not legacy_torch.is_legacy(path):
@@ -27,8 +34,8 @@ def _read_torch(path: Path) -> Mapping[str, Any]:
     try:
         content = load(path)
     except Exception as error:
-        refused = re.search(r"Unsupported global: GLOBAL (\S+)", str(error))
-        cause = f"it holds a pickled {refused[1]}" if refused else "it is damaged, or not a PyTorch file"
+        refused = _refused_name(error)
+        cause = f"it holds a pickled {refused}" if refused else "it is damaged, or not a PyTorch file"
         raise InputError(f"cannot read {path} as plain weights: {cause}. Save model.state_dict()") from error
     if not isinstance(content, Mapping):
         raise InputError(f"{path} holds a {type(content).__name__}, not a state dict")
