@@ -11,10 +11,11 @@ from benchmarks import workers
 from benchmarks.networks import NETWORKS
 
 ALL = ("jaxgate", "flax", "torch")
+WITH_FALLBACK = (*ALL, "no C++")
 GROUPS = {
-    "convolution": {"bn": ALL, "iebn": ALL, "quotient": ALL, "bn_projection": ("jaxgate",)},
-    "attention": {"self": ALL, "mha": ALL},
-    "sweep": {"sweep": ("jaxgate", "flax"), "single": ("jaxgate",)},
+    "convolution": {"bn": WITH_FALLBACK, "iebn": ALL, "quotient": ALL, "bn_projection": ("jaxgate",)},
+    "attention": {"self": WITH_FALLBACK, "mha": WITH_FALLBACK},
+    "sweep": {"sweep": ("jaxgate", "flax", "seed per core"), "single": ("jaxgate",)},
 }
 # Rates on the left are divided by rates on the right, round by round.
 PAIRS = (("bn", "iebn"), ("bn_projection", "quotient"), ("sweep", "single"))
@@ -109,14 +110,14 @@ def main() -> None:
         if part in GROUPS:
             print_group(time_group(GROUPS[part], weights, arguments.rounds), peak_rate, flops)
         elif part == "scaling":
-            print_scaling(max(1, arguments.rounds // 4))
+            print_scaling(max(1, arguments.rounds // 5))
         elif part == "streaming":
             for images in (1000, 10_000):
                 print(
                     f"Streaming {images} images: peak {workers.in_new_process(streamed_run, images):.2f} GB"
                 )
         else:
-            shares = workers.in_new_process(loop_share, weights["bn"], max(1, arguments.rounds // 4))
+            shares = workers.in_new_process(loop_share, weights["bn"], max(1, arguments.rounds // 2))
             print(f"\nThe whole loop against the bare step: {spread(shares, '.0%')}", flush=True)
 
 

@@ -18,7 +18,7 @@ from jaxgate.config_files import load_config
 from jaxgate.data import Dataset, Split
 from jaxgate.training import train
 
-_NARROW = {"model": {"name": "resnet8", "width": 4}, "train": {"epochs": 1}}
+_ONE_EPOCH = {"model": {"name": "resnet20"}, "train": {"epochs": 1, "batch_size": 128}}
 
 
 def _dataset(count: int) -> Dataset:
@@ -59,13 +59,13 @@ def loop_share(weights: dict[str, Any], rounds: int, steps: int = 30) -> list[fl
 def _warmed_up(images: int) -> Dataset:
     runtime.keep_freed_memory()
     dataset = _dataset(images)
-    _seconds(load_config(_NARROW), dataset)  # compiles
+    _seconds(load_config(_ONE_EPOCH), dataset)  # compiles
     return dataset
 
 
 def scaled_run(seeds: int, images: int) -> tuple[float, float]:
-    """Seconds after compilation, and peak gigabytes, for one epoch of a narrow ResNet-8."""
-    return _seconds(load_config(_NARROW, {"seeds": seeds}), _warmed_up(images)), workers.peak_gigabytes()
+    """Seconds after compilation, and peak gigabytes, for one epoch of ResNet-20."""
+    return _seconds(load_config(_ONE_EPOCH, {"seeds": seeds}), _warmed_up(images)), workers.peak_gigabytes()
 
 
 def streamed_run(images: int) -> float:

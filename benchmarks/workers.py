@@ -1,6 +1,8 @@
 """Each implementation runs in its own process, so that its peak memory and its settings are its own."""
 
+import math
 import multiprocessing
+import os
 import resource
 import sys
 import time
@@ -14,7 +16,12 @@ import numpy as np
 
 from benchmarks.networks import NETWORKS
 
-MODULES = {"jaxgate": "ours", "flax": "plain_flax", "torch": "plain_torch"}
+# Other ways to run jaxgate, and the environment that asks for each.
+VARIANTS = {
+    "no C++": {"JAXGATE_NATIVE": "0"},
+    "seed per core": {"JAX_NUM_CPU_DEVICES": str(math.gcd(os.cpu_count() or 1, NETWORKS["sweep"].seeds))},
+}
+MODULES = {"flax": "plain_flax", "torch": "plain_torch"} | dict.fromkeys(("jaxgate", *VARIANTS), "ours")
 _step: Callable[[], Any]
 
 
@@ -47,6 +54,7 @@ def make_weights(names: list[str]) -> dict[str, Any]:
 def prepare(implementation: str, name: str, weights: dict[str, Any]) -> tuple[list[float], float]:
     """Builds the step and takes three. Returns their losses, and how much longer the first took."""
     global _step
+    os.environ.update(VARIANTS.get(implementation, {}))
     network, random = NETWORKS[name], np.random.RandomState(0)
     images = random.randn(network.batch_size, 32, 32, 3).astype(np.float32)
     labels = random.randint(10, size=network.batch_size).astype(np.int32)
@@ -56,7 +64,7 @@ def prepare(implementation: str, name: str, weights: dict[str, Any]) -> tuple[li
         started = time.perf_counter()
         losses.append(_wait(_step()))
         times.append(time.perf_counter() - started)
-    if implementation == "jaxgate":
+    if MODULES[implementation] == "ours":
         losses = np.diff([0, *losses]).tolist()
     return losses, max(0.0, times[0] - min(times[1:]))
 
@@ -80,12 +88,14 @@ def describe_machine(names: list[str]) -> tuple[str, float, dict[str, float]]:
     import jax
 
     from benchmarks.ours import UNCHANGED, config_for
+    from jaxgate import _native
     from jaxgate.study.estimate import matrix_product_rate
     from jaxgate.training.program import Program
 
+    kernels = "with" if _native.load() else "without"  # built here, so that no compile time includes it
     flops = {name: Program(config_for(NETWORKS[name]), UNCHANGED, 128).cost.flops_per_image for name in names}
     return (
-        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}",
+        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {kernels} the C++ kernels",
         max(matrix_product_rate() for _ in range(3)),
         flops,
     )

@@ -7,13 +7,13 @@ from datetime import timedelta
 import jax
 import jax.numpy as jnp
 
+from jaxgate import _native
 from jaxgate.config_files import Overrides
 from jaxgate.study.plan import Plan, StudySource, load_study
 from jaxgate.study.runner import Datasets, check_arm
 
-# The share of the matrix-product rate that training reaches. Only the CPU's comes from a measurement.
-_EFFICIENCY = {"cpu": 0.4}
-_GUESSED_EFFICIENCY = 0.1
+# The share of the matrix-product rate that training reaches. The CPU's are ResNet-20's, from the benchmarks.
+_NATIVE_EFFICIENCY, _XLA_CPU_EFFICIENCY, _GUESSED_EFFICIENCY = 0.9, 0.4, 0.1
 
 
 @dataclass(frozen=True)
@@ -65,10 +65,15 @@ def matrix_product_rate() -> float:
     return 2 * size**3 / min(times)
 
 
+def _efficiency() -> float:
+    if jax.default_backend() != "cpu":
+        return _GUESSED_EFFICIENCY
+    return _NATIVE_EFFICIENCY if _native.load() else _XLA_CPU_EFFICIENCY
+
+
 def dry_run(study: StudySource | Plan, overrides: Overrides = ()) -> Estimate:
     plan = study if isinstance(study, Plan) else load_study(study, overrides)
     datasets, rate, estimates = Datasets(), matrix_product_rate(), []
-    useful_rate = rate * _EFFICIENCY.get(jax.default_backend(), _GUESSED_EFFICIENCY)
     for arm in plan.arms:
         jobs = [(values, plan.tuning_seeds) for values in arm.trials if len(arm.trials) > 1]
         seconds = memory = 0.0
@@ -76,7 +81,8 @@ def dry_run(study: StudySource | Plan, overrides: Overrides = ()) -> Estimate:
             config, program, layout = check_arm(arm, values, seeds, datasets)
             share = config.images_per_batch / layout.data_shards
             turns = -(-len(seeds) // layout.lanes) * layout.seeds_per_device
-            seconds += turns * program.total_steps * share * program.cost.flops_per_image / useful_rate
+            operations = turns * program.total_steps * share * program.cost.flops_per_image
+            seconds += operations / (rate * _efficiency())
             memory = max(memory, layout.seeds_per_device * program.cost.bytes_per_seed(share))
         runs = len(jobs) * len(plan.tuning_seeds) + len(plan.file.seeds)
         estimates.append(ArmEstimate(arm.name, program.parameters, runs, seconds, memory))

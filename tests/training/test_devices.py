@@ -71,8 +71,12 @@ def test_two_processes_agree(expected, tmp_path):
     assert_agree(tmp_path / "run", expected)
 
 
-@pytest.mark.parametrize("transform", ["pmap", "shard_map"])
-def test_the_public_step_agrees_under_a_users_own_map(expected, transform):
+@pytest.mark.parametrize(
+    ("transform", "compiler"), [("pmap", True), ("shard_map", True), ("shard_map", False)]
+)
+def test_the_public_step_agrees_under_a_users_own_map(expected, transform, compiler, monkeypatch):
+    if not compiler:
+        monkeypatch.setattr(_native, "load", lambda: False)
     config = tiny(GATED)
     dataset = load_dataset(config.data)
     program = program_for(config, dataset)
