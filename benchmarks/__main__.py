@@ -117,7 +117,7 @@ def main() -> None:
                     f"Streaming {images} images: peak {workers.in_new_process(streamed_run, images):.2f} GB"
                 )
         else:
-            shares = workers.in_new_process(loop_share, weights["bn"], max(1, arguments.rounds // 2))
+            shares = workers.in_new_process(loop_share, weights["bn"], max(1, arguments.rounds // 3))
             print(f"\nThe whole loop against the bare step: {spread(shares, '.0%')}", flush=True)
 
 

@@ -34,7 +34,7 @@ def _seconds(config: Config, dataset: Dataset | None) -> float:
         return time.perf_counter() - started
 
 
-def loop_share(weights: dict[str, Any], rounds: int, steps: int = 30) -> list[float]:
+def loop_share(weights: dict[str, Any], rounds: int, steps: int = 90) -> list[float]:
     """Bare time over whole-run time. A run includes initialisation, augmentation, logs and a checkpoint."""
     workers.prepare("jaxgate", "bn", weights)
     config = config_for(NETWORKS["bn"])

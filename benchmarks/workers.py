@@ -76,11 +76,13 @@ def seconds_for(steps: int) -> float:
     return time.perf_counter() - started
 
 
-def seconds_per_step(at_least: float = 0.3) -> float:
-    steps = 1
-    while (elapsed := seconds_for(steps)) < at_least:
-        steps *= 3
-    return elapsed / steps
+def seconds_per_step(window: float = 0.8) -> float:
+    """A process wakes with cold caches, so its first step is not counted, unless that step is long."""
+    first = seconds_for(1)
+    if first >= 2 * window:
+        return first
+    steps = math.ceil(window / first)
+    return seconds_for(steps) / steps
 
 
 def describe_machine(names: list[str]) -> tuple[str, float, dict[str, float]]:
