@@ -13,12 +13,13 @@ from benchmarks.networks import NETWORKS
 ALL = ("jaxgate", "flax", "torch")
 WITH_FALLBACK = (*ALL, "no C++")
 GROUPS = {
-    "convolution": {"bn": WITH_FALLBACK, "iebn": ALL, "quotient": ALL, "bn_projection": ("jaxgate",)},
+    "convolution": {"bn": WITH_FALLBACK, "iebn": ALL, "quotient": ALL},
+    "overhead": dict.fromkeys(("bn", "iebn", "bn_projection", "quotient"), ("jaxgate",)),
     "attention": {"self": WITH_FALLBACK, "mha": WITH_FALLBACK},
     "sweep": {"sweep": ("jaxgate", "flax", "seed per core"), "single": ("jaxgate",)},
 }
 # Rates on the left are divided by rates on the right, round by round.
-PAIRS = (("bn", "iebn"), ("bn_projection", "quotient"), ("sweep", "single"))
+PAIRS = {"overhead": (("bn", "iebn"), ("bn_projection", "quotient")), "sweep": (("sweep", "single"),)}
 
 
 def spread(values: Any, spec: str) -> str:
@@ -26,7 +27,9 @@ def spread(values: Any, spec: str) -> str:
     return f"{median:{spec}} ({low:{spec}} to {high:{spec}})"
 
 
-def time_group(group: dict[str, tuple[str, ...]], weights: dict[str, Any], rounds: int) -> dict[Any, Any]:
+def time_group(
+    group: dict[str, tuple[str, ...]], weights: dict[str, Any], rounds: int, window: float = 0.8
+) -> dict[Any, Any]:
     results: dict[Any, Any] = {}
     with ExitStack() as stack:
         processes = {
@@ -43,14 +46,14 @@ def time_group(group: dict[str, tuple[str, ...]], weights: dict[str, Any], round
             for key in list(processes)[:: -1 if turn % 2 else 1]:
                 images = NETWORKS[key[0]].batch_size * NETWORKS[key[0]].seeds
                 results[key]["rates"].append(
-                    images / processes[key].submit(workers.seconds_per_step).result()
+                    images / processes[key].submit(workers.seconds_per_step, window).result()
                 )
         for key, process in processes.items():
             results[key]["peak"] = process.submit(workers.peak_gigabytes).result()
     return results
 
 
-def print_group(results: dict[Any, Any], peak_rate: float, flops: dict[str, float]) -> None:
+def print_group(part: str, results: dict[Any, Any], peak_rate: float, flops: dict[str, float]) -> None:
     print("\n| Network | Code | Images/s | jaxgate's lead | Compile s | Peak GB | Of matmul rate |")
     print("|---" * 7 + "|")
     for (name, kind), row in results.items():
@@ -62,10 +65,9 @@ def print_group(results: dict[Any, Any], peak_rate: float, flops: dict[str, floa
         share = np.median(row["rates"]) * flops[name] / peak_rate
         cells = (name, kind, spread(row["rates"], ".0f"), lead, f"{row['compile']:.0f}", f"{row['peak']:.2f}")
         print(f"| {' | '.join(cells)} | {share:.0%} |")
-    for left, right in PAIRS:
-        if (left, "jaxgate") in results:
-            ratios = np.divide(results[left, "jaxgate"]["rates"], results[right, "jaxgate"]["rates"])
-            print(f"\njaxgate's rate, {left} over {right}: {spread(ratios, '.2f')}", flush=True)
+    for left, right in PAIRS.get(part, ()):
+        ratios = np.divide(results[left, "jaxgate"]["rates"], results[right, "jaxgate"]["rates"])
+        print(f"\njaxgate's rate, {left} over {right}: {spread(ratios, '.2f')}", flush=True)
 
 
 def print_scaling(rounds: int) -> None:
@@ -108,7 +110,9 @@ def main() -> None:
     )
     for part in arguments.only:
         if part in GROUPS:
-            print_group(time_group(GROUPS[part], weights, arguments.rounds), peak_rate, flops)
+            # A gap of a few percent shows through the machine's drift only in many short turns.
+            turns = (8 * arguments.rounds, 0.1) if part == "overhead" else (arguments.rounds,)
+            print_group(part, time_group(GROUPS[part], weights, *turns), peak_rate, flops)
         elif part == "scaling":
             print_scaling(max(1, arguments.rounds // 5))
         elif part == "streaming":

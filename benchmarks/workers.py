@@ -76,7 +76,7 @@ def seconds_for(steps: int) -> float:
     return time.perf_counter() - started
 
 
-def seconds_per_step(window: float = 0.8) -> float:
+def seconds_per_step(window: float) -> float:
     """A process wakes with cold caches, so its first step is not counted, unless that step is long."""
     first = seconds_for(1)
     if first >= 2 * window:
