@@ -1,13 +1,14 @@
 """Every layer under every JAX transformation."""
 
 import chex
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
+from packaging.version import Version
 
 import jaxgate
 from tests.helpers import forward, normal, random_variables, relative_error
@@ -71,7 +72,14 @@ def test_bfloat16(case):
     assert relative_error(output, forward(kind(**fields), variables, X, **call)) < 0.03
 
 
+@pytest.mark.xfail(
+    Version(jax.__version__) >= Version("0.12.2") and Version(flax.__version__) <= Version("0.12.12"),
+    reason="flax.nnx imports a private name that this JAX removed",
+    raises=ImportError,
+)
 def test_through_the_nnx_bridge(case):
+    from flax import nnx
+
     kind, fields, call, variables = case
     mutable = {"mutable": ["batch_stats"]} if "batch_stats" in variables else {}
 
