@@ -127,35 +127,32 @@ inline ffi::Error kernel_gradient(ffi::ThreadPool& pool, Images x, Images y, flo
   Padded input{x, size / 2};
   Index chunk = images_per_chunk(y), chunks = ceil_div(y.count, chunk), panels = y.panels();
   Pass pass = forward_pass(input, y, chunk, size, stride);
-  Index taps = pass.taps.size(), slices = count_slices(chunks, taps * y.channels);
+  Index taps = pass.taps.size();
   Offsets panel_rows = strided(taps, kWidth);
-  std::vector<Panels> sums(slices * panels);
+  SlicedSums sums(chunks, taps, y.channels);
+  auto add_chunk = [&](Index slice, Index first, Share my_panels) {
+    Index count = std::min(chunk, y.count - first);
+    const float* padded = input.copy(first, count);
+    Panel grads[kPixelsPerChunk];
+    for (Index start = 0; start < count * y.pixels(); start += kPixelsPerChunk) {
+      Index pixels = std::min(kPixelsPerChunk, count * y.pixels() - start);
+      for (Index panel = my_panels.begin; panel < my_panels.end; ++panel) {
+        const float* grad = y.data + y.at(first) + start * y.channels + panel * kWidth;
+        for (Index i = 0; i < pixels; ++i)
+          grads[i] = Panel::load(grad + i * y.channels, y.channels - panel * kWidth);
+        multiply({padded, pass.taps.data(), pass.windows.data() + start, taps, pixels}, grads,
+                 {floats(sums.of(slice, panel)), panel_rows.data(), kWidth, true});
+      }
+    }
+  };
   RETURN_IF_FAILED(
-      share_out(pool, slices, chunks, panels, [&](Index slice, Share my_chunks, Share my_panels) {
-        Panel grads[kPixelsPerChunk];
-        for (Index first = my_chunks.begin * chunk; first < my_chunks.end * chunk; first += chunk) {
-          Index count = std::min(chunk, y.count - first);
-          const float* padded = input.copy(first, count);
-          for (Index start = 0; start < count * y.pixels(); start += kPixelsPerChunk) {
-            Index pixels = std::min(kPixelsPerChunk, count * y.pixels() - start);
-            for (Index panel = my_panels.begin; panel < my_panels.end; ++panel) {
-              const float* grad = y.data + y.at(first) + start * y.channels + panel * kWidth;
-              for (Index i = 0; i < pixels; ++i)
-                grads[i] = Panel::load(grad + i * y.channels, y.channels - panel * kWidth);
-              Panels& sum = sums[slice * panels + panel];
-              sum.resize(taps);
-              multiply({padded, pass.taps.data(), pass.windows.data() + start, taps, pixels}, grads,
-                       {floats(sum.data()), panel_rows.data(), kWidth, true});
-            }
-          }
-        }
+      share_out(pool, sums.slices, chunks, panels, [&](Index slice, Share mine, Share my_panels) {
+        for (Index i = mine.begin; i < mine.end; ++i) add_chunk(slice, i * chunk, my_panels);
       }));
   return run_tasks(pool, panels, [&](Index panel) {
-    for (Index tap = 0; tap < taps; ++tap) {
-      Panel total{};
-      for (Index slice = 0; slice < slices; ++slice) total += sums[slice * panels + panel][tap];
-      total.store(kernel + tap * y.channels + panel * kWidth, y.channels - panel * kWidth);
-    }
+    const Panel* total = sums.total(panel);
+    for (Index tap = 0; tap < taps; ++tap)
+      total[tap].store(kernel + tap * y.channels + panel * kWidth, y.channels - panel * kWidth);
   });
 }
 

@@ -28,11 +28,39 @@ struct Share {
       : begin(count * part / parts), end(count * (part + 1) / parts) {}
 };
 
-// A kernel's gradient is summed over slices of the batch, which are then added in order.
-inline Index count_slices(Index pieces, Index sums_per_slice) {
-  constexpr Index kMostSums = 1 << 19;
-  return std::min({pieces, kTasks, ceil_div(kMostSums, sums_per_slice)});
-}
+// A kernel's gradient, summed apart over each slice of the batch so that threads share nothing.
+class SlicedSums {
+ public:
+  const Index slices;
+
+  // `rows` sums for each of `channels`, over a batch that comes in `pieces`.
+  SlicedSums(Index pieces, Index rows, Index channels)
+      : slices(std::min({pieces, kTasks, ceil_div(kMostSums, rows * channels)})),
+        rows_(rows),
+        panels_(ceil_div(channels, kWidth)),
+        sums_(slices * panels_) {}
+
+  Panel* of(Index slice, Index panel) {
+    Panels& sums = sums_[slice * panels_ + panel];
+    sums.resize(rows_);  // zeroed by the thread that will use it
+    return sums.data();
+  }
+
+  // Adds the slices in order, into the first. Call it once for each panel.
+  const Panel* total(Index panel) {
+    Panel* total = of(0, panel);
+    for (Index slice = 1; slice < slices; ++slice) {
+      const Panel* part = of(slice, panel);
+      for (Index row = 0; row < rows_; ++row) total[row] += part[row];
+    }
+    return total;
+  }
+
+ private:
+  static constexpr Index kMostSums = 1 << 19;
+  Index rows_, panels_;
+  std::vector<Panels> sums_;
+};
 
 // Calls work(slice, the slice's pieces, a share of the panels) for every piece of the batch and every panel.
 template <class Work>

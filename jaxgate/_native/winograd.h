@@ -170,11 +170,10 @@ inline ffi::Error kernel_gradient(ffi::ThreadPool& pool, Images x, Images y, flo
   constexpr Index kRun = 48;
   Patches patches(x, kRun);
   Index tiles = count_tiles(y), runs = ceil_div(tiles, kRun), panels = y.panels();
-  Index slices = count_slices(runs, kPoints * x.channels * y.channels);
   Offsets sum_rows = strided(x.channels, kWidth);
   Floats zeros(y.channels);
-  std::vector<Panels> sums(slices * panels);
-  RETURN_IF_FAILED(share_out(pool, slices, runs, panels, [&](Index slice, Share my_runs, Share my_panels) {
+  SlicedSums sums(runs, kPoints * x.channels, y.channels);
+  auto add_runs = [&](Index slice, Share my_runs, Share my_panels) {
     Panel* grads = scratch<OutputSide>(kPoints * (kRun + 1));
     for (Index first = my_runs.begin * kRun; first < my_runs.end * kRun; first += kRun) {
       Index count = std::min(kRun, tiles - first);
@@ -185,8 +184,7 @@ inline ffi::Error kernel_gradient(ffi::ThreadPool& pool, Images x, Images y, flo
                              [&](int i, int j, Panel v)
                                  ALWAYS { grads[(4 * i + j) * (kRun + 1) + tile] = v; });
         });
-        Panels& sum = sums[slice * panels + panel];
-        sum.resize(kPoints * x.channels);
+        Panel* sum = sums.of(slice, panel);
         for (Index point = 0; point < kPoints; ++point) {
           if (panel == my_panels.begin)
             prefetch(x, first + kRun, kRun, point), prefetch(y, first + kRun, kRun, point);
@@ -196,11 +194,10 @@ inline ffi::Error kernel_gradient(ffi::ThreadPool& pool, Images x, Images y, flo
         }
       }
     }
-  }));
+  };
+  RETURN_IF_FAILED(share_out(pool, sums.slices, runs, panels, add_runs));
   return run_tasks(pool, panels, [&](Index panel) {
-    Panels& total = sums[panel];
-    for (Index slice = 1; slice < slices; ++slice)
-      for (size_t i = 0; i < total.size(); ++i) total[i] += sums[slice * panels + panel][i];
+    const Panel* total = sums.total(panel);
     for (Index c = 0; c < x.channels; ++c)
       transform<4, 3, g_transposed>(
           [&](int i, int j) { return total[(4 * i + j) * x.channels + c]; },

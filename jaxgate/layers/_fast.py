@@ -7,28 +7,27 @@ The training step turns it on while it traces. Everywhere else layers keep their
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Literal
 
-_ENABLED = ContextVar("jaxgate_fast_paths", default=False)
-_NATIVE = ContextVar("jaxgate_native_kernels", default=False)
+_FORMS: ContextVar[Literal["plain", "fast", "native"]] = ContextVar("jaxgate_forms", default="plain")
 
 
 @contextmanager
 def fast_paths(on: bool = True, native: bool = False) -> Iterator[None]:
     """`native` says that the C++ kernels are registered with XLA, and that this trace is for a CPU alone."""
-    enabled_token, native_token = _ENABLED.set(on), _NATIVE.set(on and native)
+    token = _FORMS.set("plain" if not on else "native" if native else "fast")
     try:
         yield
     finally:
-        _ENABLED.reset(enabled_token)
-        _NATIVE.reset(native_token)
+        _FORMS.reset(token)
 
 
 def enabled() -> bool:
-    return _ENABLED.get()
+    return _FORMS.get() != "plain"
 
 
 def native() -> bool:
-    return _NATIVE.get()
+    return _FORMS.get() == "native"
 
 
 def largest_divisor(count: int, limit: int) -> int:
