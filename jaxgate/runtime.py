@@ -3,19 +3,13 @@
 import ctypes
 import os
 import platform
-import threading
-import time
-from functools import cache
 from importlib.util import find_spec
-from pathlib import Path
 
 import jax
 
 from jaxgate.storage import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
-_PEAK_STEP_BYTES, _POLL_SECONDS = 2**24, 0.02
-_MEMORY_STATUS = Path("/proc/self/statm")
 
 
 def cache_compilations() -> None:
@@ -30,7 +24,6 @@ def cache_compilations() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
-@cache
 def keep_freed_memory() -> None:
     """On CPU, XLA allocates a step's scratch memory anew each time, and glibc would map and zero it anew.
 
@@ -45,22 +38,5 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_ARENA_MAX, 1)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        if _MEMORY_STATUS.exists():
-            threading.Thread(
-                target=_trim_at_new_peaks, args=(libc,), name="jaxgate-trim", daemon=True
-            ).start()
-
-
-def _trim_at_new_peaks(libc: ctypes.CDLL) -> None:
-    """A kept block is often a few bytes too small for the next aligned request, and would be stranded.
-
-    So whatever is free goes back to the system whenever the process outgrows its earlier peak. Once
-    the peak holds still, nothing is given back.
-    """
-    peak = 0
-    while True:
-        time.sleep(_POLL_SECONDS)
-        resident = int(_MEMORY_STATUS.read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        if resident > peak + _PEAK_STEP_BYTES:
-            peak = resident
-            libc.malloc_trim(ctypes.c_size_t(0))
+        # Queued steps would take turns among three or four scratch blocks. Steps run in line reuse one.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)

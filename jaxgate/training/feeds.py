@@ -51,8 +51,16 @@ def _gatherer(layout: Layout) -> Any:
     return jax.jit(gather, in_shardings=(layout.sharding(), sharded), out_shardings=sharded)
 
 
+def _worth_a_copy(store: Any, count: int, layout: Layout) -> bool:
+    """Whether to put `count` images on the device. A CPU already has an array in its own memory."""
+    if layout.mesh.devices.flat[0].platform == "cpu" and isinstance(store, np.ndarray):
+        return False
+    size = count * np.prod(store.shape[1:]) * store.dtype.itemsize
+    return size <= MAX_RESIDENT_BYTES and jax.process_count() == 1
+
+
 class TrainingFeed:
-    """Data that fits lives on the device. Otherwise each process reads its own rows, step by step."""
+    """Data that fits lives on the accelerator. Otherwise each process reads its own rows, step by step."""
 
     def __init__(self, dataset: Dataset, config: Config, layout: Layout) -> None:
         self._config, self._layout, self._share = config, layout, LocalShare(layout, config.images_per_batch)
@@ -62,10 +70,8 @@ class TrainingFeed:
         splits = [split for split, _ in self._sources]
         self._starts = np.cumsum([0, *map(len, splits)])
         self._labels = np.concatenate([split.labels for split in splits])
-        store = dataset.train.store
-        size = self._starts[-1] * np.prod(store.shape[1:]) * store.dtype.itemsize
         self._resident = None
-        if size <= MAX_RESIDENT_BYTES and jax.process_count() == 1 and not config.data.stream:
+        if not config.data.stream and _worth_a_copy(dataset.train.store, self._starts[-1], layout):
             data = {"image": np.concatenate([split.images() for split in splits]), "label": self._labels}
             self._resident = jax.device_put(data, layout.sharding())
 

@@ -62,20 +62,30 @@ def test_a_seed_does_not_depend_on_its_neighbours(run, tmp_path):
     assert not np.allclose(*(final_variables(tmp_path, seed)["params"]["head"]["kernel"] for seed in (2, 7)))
 
 
-def batches(config, seeds, steps):
-    layout = choose_layout(MeshConfig(seed=1, data=1, seeds_per_device=len(seeds)), len(seeds), 16, float)
+def batches(config, seeds, steps, rows=1, shards=1):
+    mesh = MeshConfig(seed=rows, data=shards, seeds_per_device=len(seeds))
+    layout = choose_layout(mesh, len(seeds), 16, float)
     return jax.device_get(list(TrainingFeed(load_dataset(config.data), config, layout).batches(seeds, steps)))
 
 
-def test_batches_depend_on_the_seed_and_the_step_alone(monkeypatch):
+def test_batches_depend_on_the_seed_and_the_step_alone():
     alone = batches(tiny(), [5], range(25))
-    monkeypatch.setattr("jaxgate.training.feeds.MAX_RESIDENT_BYTES", 0)
     other_arm = tiny({"model.name": "resnet8", "optimizer.name": "adam"})
     for step, batch in enumerate(batches(other_arm, [1, 5], range(9, 25)), 9):
         np.testing.assert_array_equal(batch["image"][1], alone[step]["image"][0])
         assert not np.array_equal(batch["image"][0], batch["image"][1])
     assert len(np.unique(np.concatenate([batch["image"][0] for batch in alone[:11]]), axis=0)) == 176
     assert not np.array_equal(alone[0]["label"], alone[11]["label"])
+
+
+@pytest.mark.parametrize("mesh", [(1, 1), (2, 4)])
+def test_an_accelerators_copy_of_the_data_gives_the_same_batches(mesh, tmp_path, monkeypatch):
+    source = str(write_folders(tmp_path, pixels(10, 12), [0, 1] * 5))
+    config, fed = tiny({"data.mix_source": source, "data.mix_ratio": 0.25}), []
+    for copied in (False, True):
+        monkeypatch.setattr("jaxgate.training.feeds._worth_a_copy", lambda *_, copied=copied: copied)
+        fed.append(batches(config, [1, 5], range(9, 14), *mesh))
+    chex.assert_trees_all_equal(*fed, strict=True)
 
 
 def test_foreign_images_join_the_batch_and_carry_no_loss(tmp_path):
