@@ -23,8 +23,8 @@ class LocalShare:
     """The lanes and batch positions that this process's devices hold, and so all that it has to read."""
 
     def __init__(self, layout: Layout, batch_size: int) -> None:
-        self._sharding, self._shape = layout.sharding("seed", "data"), (layout.lanes, batch_size)
-        blocks: Any = self._sharding.addressable_devices_indices_map(self._shape).values()
+        self._layout, self._shape = layout, (layout.lanes, batch_size)
+        blocks: Any = layout.sharding("seed", "data").addressable_devices_indices_map(self._shape).values()
         self.lanes, self.positions = (
             np.unique(np.concatenate([np.arange(self._shape[axis])[block[axis]] for block in blocks]))
             for axis in (0, 1)
@@ -39,7 +39,7 @@ class LocalShare:
                 spans.append(slice(*np.searchsorted(held, part.indices(size)[:2])))
             return local[tuple(spans)]
 
-        return jax.make_array_from_callback((*self._shape, *local.shape[2:]), self._sharding, block)
+        return self._layout.put((*self._shape, *local.shape[2:]), block, "seed", "data")
 
 
 @lru_cache(maxsize=8)
@@ -53,7 +53,7 @@ def _gatherer(layout: Layout) -> Any:
 
 def _worth_a_copy(store: Any, count: int, layout: Layout) -> bool:
     """Whether to put `count` images on the device. A CPU already has an array in its own memory."""
-    if layout.mesh.devices.flat[0].platform == "cpu" and isinstance(store, np.ndarray):
+    if layout.on_cpu and isinstance(store, np.ndarray):
         return False
     size = count * np.prod(store.shape[1:]) * store.dtype.itemsize
     return size <= MAX_RESIDENT_BYTES and jax.process_count() == 1

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -33,8 +34,18 @@ class Layout:
     def data_shards(self) -> int:
         return self.mesh.shape["data"]
 
+    @property
+    def on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
     def sharding(self, *axes: str | None) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec(*axes))
+
+    def put(self, shape: tuple[int, ...], block: Callable[[Any], np.ndarray], *axes: str) -> jax.Array:
+        """An array on the mesh, of which `block(index)` gives each local part."""
+        array = jax.make_array_from_callback(shape, self.sharding(*axes), block)
+        # A CPU queues a step whose input is still being copied, and a queued step takes more scratch memory.
+        return array.block_until_ready() if self.on_cpu else array
 
 
 def choose_shape(

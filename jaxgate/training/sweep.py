@@ -47,7 +47,7 @@ def place(trees: Sequence[Any], layout: Layout) -> Any:
 
     def stack(*leaves: Any) -> jax.Array:
         stacked = np.stack(leaves)
-        return jax.make_array_from_callback(stacked.shape, layout.sharding("seed"), stacked.__getitem__)
+        return layout.put(stacked.shape, stacked.__getitem__, "seed")
 
     return jax.tree.map(stack, *fill_lanes(trees, layout))
 

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 import pytest
 
+from jaxgate.config import MeshConfig
 from jaxgate.data import Dataset, Split, load_dataset
 from jaxgate.training.feeds import TrainingFeed
+from jaxgate.training.mesh import choose_layout
 from jaxgate.training.program import program_for
 from tests.helpers import tiny
 
@@ -41,6 +43,12 @@ def test_steps_run_in_line_and_reuse_their_scratch_memory():
     queued, fresh_blocks = subprocess.check_output([sys.executable, "-c", QUEUED_STEPS], text=True).split()
     assert queued == "False"
     assert float(fresh_blocks) < 3  # 12 if none is kept. glibc may pass over a kept one now and then
+
+
+def test_an_array_has_arrived_when_it_is_handed_to_a_step():
+    layout = choose_layout(MeshConfig(seed=1, data=1), 1, 16, float)
+    unaligned = np.ones(2**26, np.uint8)[1:]  # so that it must be copied
+    assert layout.put(unaligned.shape, unaligned.__getitem__).is_ready()
 
 
 def test_the_feed_reads_the_images_where_they_are():
