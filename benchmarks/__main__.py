@@ -73,22 +73,20 @@ def print_group(part: str, results: dict[Any, Any], peak_rate: float, flops: dic
 def print_scaling(rounds: int) -> None:
     from benchmarks.whole_runs import scaled_run
 
+    base, *larger = sizes = ((1, 1280), (10, 1280), (1, 12800))
+    seconds, peaks = {size: np.zeros(rounds) for size in sizes}, {}
+    # One short run would sample one moment of the machine's drift. Ten of them span the long runs.
+    turns = [*[base] * 3, larger[0], *[base] * 4, larger[1], *[base] * 3]
     with ExitStack() as stack:
-        sizes = ((1, 1280), (10, 1280), (1, 12800))
-        processes = [stack.enter_context(workers.new_process()) for _ in sizes]
-        runs = np.array(
-            [
-                [
-                    process.submit(scaled_run, *size).result()
-                    for process, size in zip(processes, sizes, strict=True)
-                ]
-                for _ in range(rounds)
-            ]
-        )
+        processes = {size: stack.enter_context(workers.new_process()) for size in sizes}
+        for index in range(rounds):
+            for size in turns:
+                taken, peaks[size] = processes[size].submit(scaled_run, *size).result()
+                seconds[size][index] += taken / turns.count(size)
     print("\n| Seeds | Images | Seconds | Times the first | Peak GB |\n|---|---|---|---|---|")
-    for (seeds, images), (seconds, peaks) in zip(sizes, runs.transpose(1, 2, 0), strict=True):
-        times = spread(seconds / runs[:, 0, 0], ".1f")
-        print(f"| {seeds} | {images} | {np.median(seconds):.1f} | {times} | {peaks.max():.2f} |", flush=True)
+    for size in sizes:
+        cells = (f"{np.median(seconds[size]):.1f}", spread(seconds[size] / seconds[base], ".1f"))
+        print(f"| {size[0]} | {size[1]} | {' | '.join(cells)} | {peaks[size]:.2f} |", flush=True)
 
 
 def main() -> None:
