@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from benchmarks.networks import ALPHA, LEARNING_RATE, Network
-from jaxgate import runtime
 from jaxgate.config import Config
-from jaxgate.config_files import load_config
+from jaxgate.config.files import load_config
 from jaxgate.data import Preprocessing
+from jaxgate.devices import runtime, sweep
 from jaxgate.interop import from_torch
-from jaxgate.training import TrainState, sweep
+from jaxgate.training import TrainState
 from jaxgate.training.program import Program, empty_totals
 
 UNCHANGED = Preprocessing(image_shape=(32, 32, 3), mean=(0,), std=(1,), class_names=tuple("0123456789"))

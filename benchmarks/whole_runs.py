@@ -12,10 +12,10 @@ from PIL import Image
 from benchmarks import workers
 from benchmarks.networks import NETWORKS
 from benchmarks.ours import UNCHANGED, config_for
-from jaxgate import runtime
 from jaxgate.config import Config
-from jaxgate.config_files import load_config
+from jaxgate.config.files import load_config
 from jaxgate.data import Dataset, Split
+from jaxgate.devices import runtime
 from jaxgate.training import train
 
 _ONE_EPOCH = {"model": {"name": "resnet20"}, "train": {"epochs": 1, "batch_size": 128}}

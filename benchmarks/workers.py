@@ -90,11 +90,11 @@ def describe_machine(names: list[str]) -> tuple[str, float, dict[str, float]]:
     import jax
 
     from benchmarks.ours import UNCHANGED, config_for
-    from jaxgate import _native
+    from jaxgate._kernels import build
     from jaxgate.study.estimate import matrix_product_rate
     from jaxgate.training.program import Program
 
-    kernels = "with" if _native.load() else "without"  # built here, so that no compile time includes it
+    kernels = "with" if build.load() else "without"  # built here, so that no compile time includes it
     flops = {name: Program(config_for(NETWORKS[name]), UNCHANGED, 128).cost.flops_per_image for name in names}
     return (
         f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {kernels} the C++ kernels",

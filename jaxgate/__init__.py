@@ -1,28 +1,13 @@
-"""Gated ResNet blocks for Flax, and fair trials of whether a block helps."""
+"""Gated ResNet blocks for Flax, and fair trials of whether a change helps."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+import lazy_loader
 
-if TYPE_CHECKING:
-    from jaxgate.errors import InputError
-    from jaxgate.layers import (
-        CBAM,
-        IEBN,
-        BatchNorm,
-        GatedGroupNorm,
-        GatedLayerNorm,
-        MultiHeadAttention,
-        QuotientBlock,
-        ResidualBlock,
-        SelfAttention,
-        SqueezeExcite,
-        quotient_activation,
-    )
-    from jaxgate.models import create_model
-    from jaxgate.training import load_run
+from jaxgate import _released
 
 __version__ = "0.1.0"
 
+# The names in __init__.pyi load on first use, so a layer costs no trainer and the statistics cost no JAX.
+__getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
 __all__ = [
     "CBAM",
     "IEBN",
@@ -39,16 +24,4 @@ __all__ = [
     "load_run",
     "quotient_activation",
 ]
-
-_OUTSIDE_LAYERS = {"InputError": "errors", "create_model": "models", "load_run": "training"}
-
-
-def __getattr__(name: str) -> Any:
-    # Names load on first use, so that a layer costs no trainer and the statistics cost no JAX.
-    if name not in __all__:
-        raise AttributeError(f"module 'jaxgate' has no attribute {name!r}")
-    return getattr(import_module(f"jaxgate.{_OUTSIDE_LAYERS.get(name, 'layers')}"), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__path__.append(_released.folder_of(__name__))

@@ -6,8 +6,8 @@ import tempfile
 
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # the time goes on compiling
 
-from jaxgate import runtime
-from jaxgate.config_files import bundled_configs, load_document
+from jaxgate.config.files import bundled_configs, load_document
+from jaxgate.devices import runtime
 from jaxgate.study import load_study, run_study
 
 TINY = {

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from jaxgate.config_files import load_config, merge
+from jaxgate.config.files import load_config, merge
 from jaxgate.training import open_run
 
 

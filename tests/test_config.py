@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from jaxgate import InputError
 from jaxgate.config import Config
-from jaxgate.config_files import known_keys, load_config, parse_override
+from jaxgate.config.files import known_keys, load_config, parse_override
 
 TEXT = '# café\nbase = "digits"\nseeds = [3, 1]\n\n[optimizer]\nlearning_rate = 1e-3\n'
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from jaxgate.config import Config
-from jaxgate.config_files import known_keys, load_config
+from jaxgate.config.files import known_keys, load_config
 from jaxgate.study import load_study
 
 ROOT = Path(__file__).parents[1]

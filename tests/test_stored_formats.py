@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxgate.storage import FORMAT
+from jaxgate._io.storage import FORMAT
 from jaxgate.study import run_study, write_report
 
 

@@ -13,9 +13,9 @@ import optax
 from examples.style_transfer.perceptual import load_features, make_objective
 from examples.style_transfer.transformer import NORMS, Transformer
 from jaxgate.data import images
-from jaxgate.data.folders import image_files
+from jaxgate.data.formats.folders import image_files
 from jaxgate.probes.pictures import Cell, Column, draw_grid
-from jaxgate.study.statistics import mean_interval
+from jaxgate.stats.paired import mean_interval
 from jaxgate.training import init_state, make_train_step
 
 

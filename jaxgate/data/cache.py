@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxgate.storage import cache_folder, digest
+from jaxgate._io.storage import cache_folder, digest
 
 
 def cached_array(key: Any, make: Callable[[], np.ndarray]) -> np.ndarray:

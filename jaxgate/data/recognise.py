@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from jaxgate.config import DataConfig
-from jaxgate.data import archives, arrays, cifar, folders, idx, parquet, svhn, tfds
+from jaxgate.data.formats import archives, arrays, cifar, folders, idx, parquet, svhn, tfds
 from jaxgate.data.source import SPLIT_NAMES, Source, is_hidden
 from jaxgate.errors import InputError
 

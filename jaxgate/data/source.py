@@ -7,8 +7,8 @@ from typing import IO
 
 import numpy as np
 
+from jaxgate._io.storage import digest
 from jaxgate.errors import InputError
-from jaxgate.storage import digest
 
 MAX_CLASSES = 100_000
 SPLIT_NAMES = {

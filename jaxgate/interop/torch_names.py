@@ -10,7 +10,7 @@ import numpy as np
 from flax import traverse_util
 
 from jaxgate.config import ModelConfig
-from jaxgate.config_files import validate
+from jaxgate.config.files import validate
 from jaxgate.errors import InputError
 from jaxgate.models import build_model, check_model
 from jaxgate.models.registry import IMAGENET_STAGES

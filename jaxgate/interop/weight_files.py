@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from flax import traverse_util
 
-from jaxgate.data.arrays import load_npz
+from jaxgate._io.storage import FORMAT, Location, write_file
+from jaxgate.data.formats.arrays import load_npz
 from jaxgate.errors import InputError, require
 from jaxgate.interop import legacy_torch
-from jaxgate.storage import FORMAT, Location, write_file
 
 MAX_BYTES = 16e9
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")

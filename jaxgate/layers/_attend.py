@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgate.layers import _fast, _fast_attention, _fast_native
+from jaxgate._kernels import attention as _fast_attention
+from jaxgate._kernels import native as _fast_native
+from jaxgate._kernels import switch as _fast
 from jaxgate.layers.moments import wide_type
 
 _SCORES_PER_BLOCK = 2**25

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgate.layers import _fast_native, _fast_norm
+from jaxgate._kernels import native as _fast_native
+from jaxgate._kernels import norm as _fast_norm
 from jaxgate.layers.affine import Features, scale_and_bias
 from jaxgate.layers.moments import Pool, at_least_float32, batch_moments, example_mean, full_mask
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer
 
-from jaxgate.layers._fast_native import store_gradient, store_value
+from jaxgate._kernels.native import store_gradient, store_value
 from jaxgate.layers.batch_norm import BatchNorm
 from jaxgate.layers.common import LayerFactory, Tap, apply_layer, check_choice, conv, he_normal
 from jaxgate.layers.quotient_activation import quotient_activation

@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 from flax.typing import Dtype, Initializer
 
-from jaxgate.layers._fast_conv import conv_general_dilated
+from jaxgate._kernels.conv import conv_general_dilated
 
 LayerFactory = Callable[..., nn.Module]
 

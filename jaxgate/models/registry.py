@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax.typing import Dtype
 
 from jaxgate.config import ModelConfig
-from jaxgate.config_files import validate
+from jaxgate.config.files import validate
 from jaxgate.errors import InputError, suggestion
 from jaxgate.models import parts
 from jaxgate.models.densenet import DenseNet

@@ -7,8 +7,8 @@ from datetime import timedelta
 import jax
 import jax.numpy as jnp
 
-from jaxgate import _native
-from jaxgate.config_files import Overrides
+from jaxgate._kernels import build
+from jaxgate.config.files import Overrides
 from jaxgate.study.plan import Plan, StudySource, load_study
 from jaxgate.study.runner import Datasets, check_arm
 
@@ -68,7 +68,7 @@ def matrix_product_rate() -> float:
 def _efficiency() -> float:
     if jax.default_backend() != "cpu":
         return _GUESSED_EFFICIENCY
-    return _NATIVE_EFFICIENCY if _native.load() else _XLA_CPU_EFFICIENCY
+    return _NATIVE_EFFICIENCY if build.load() else _XLA_CPU_EFFICIENCY
 
 
 def dry_run(study: StudySource | Plan, overrides: Overrides = ()) -> Estimate:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from jaxgate.config import Config, Count, Fraction, Section, Seeds
-from jaxgate.config_files import (
+from jaxgate.config.files import (
     Overrides,
     flatten,
     known_keys,

@@ -8,17 +8,18 @@ from typing import Any
 
 from etils import epath
 
+from jaxgate._io.storage import FORMAT, Location, as_path, digest, file_name, read_record, write_json
 from jaxgate.config import Config, DataConfig
-from jaxgate.config_files import Overrides
+from jaxgate.config.files import Overrides
 from jaxgate.data import Dataset, load_dataset
+from jaxgate.devices import hosts, signals
+from jaxgate.devices.mesh import Layout
 from jaxgate.errors import InputError
-from jaxgate.storage import FORMAT, Location, as_path, digest, file_name, read_record, write_json
+from jaxgate.report.writing import write_report
+from jaxgate.runs.records import refuse_to_overwrite
 from jaxgate.study.plan import Arm, Plan, Settings, StudySource, load_study
-from jaxgate.study.report import write_report
-from jaxgate.training import hosts, pretrained, signals, train
-from jaxgate.training.mesh import Layout
+from jaxgate.training import pretrained, train
 from jaxgate.training.program import Program
-from jaxgate.training.records import refuse_to_overwrite
 from jaxgate.training.run import check_run
 
 log = logging.getLogger(__name__)

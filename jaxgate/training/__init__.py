@@ -1,11 +1,12 @@
 """The trainer: a pure one-seed step, lifted over seeds and devices, in a loop that resumes."""
 
-from jaxgate.training.importing import import_run
+from jaxgate import _released
+from jaxgate.runs.importing import import_run
+from jaxgate.runs.stored_run import StoredRun, load_run, open_run
 from jaxgate.training.optimizers import make_optimizer
 from jaxgate.training.run import train
 from jaxgate.training.state import TrainState, init_state
 from jaxgate.training.step import make_train_step
-from jaxgate.training.stored_run import StoredRun, load_run, open_run
 
 __all__ = [
     "StoredRun",
@@ -18,3 +19,4 @@ __all__ = [
     "open_run",
     "train",
 ]
+__path__.append(_released.folder_of(__name__))

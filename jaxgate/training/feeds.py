@@ -13,7 +13,7 @@ from jaxgate.data import Dataset, Split
 from jaxgate.data.dataset import NO_LABEL
 from jaxgate.data.order import BatchOrder
 from jaxgate.data.stream import stream_images
-from jaxgate.training.mesh import Layout
+from jaxgate.devices.mesh import Layout
 from jaxgate.training.step import Batch
 
 MAX_RESIDENT_BYTES = 2**30

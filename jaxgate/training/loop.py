@@ -14,16 +14,16 @@ from etils import epath
 
 from jaxgate.config import Config
 from jaxgate.data import Dataset
+from jaxgate.devices import hosts, signals, sweep
+from jaxgate.devices.mesh import Layout
 from jaxgate.errors import Interrupted
-from jaxgate.training import hosts, signals, sweep
-from jaxgate.training.checkpoints import SeedCheckpoints
+from jaxgate.runs.checkpoints import SeedCheckpoints
+from jaxgate.runs.records import SeedRecord
 from jaxgate.training.feeds import TrainingFeed
-from jaxgate.training.mesh import Layout
 from jaxgate.training.optimizers import make_schedule
 from jaxgate.training.probing import RunProbes
 from jaxgate.training.program import Program, empty_totals
 from jaxgate.training.progress import ProgressView
-from jaxgate.training.records import SeedRecord
 from jaxgate.training.state import TrainState
 
 # The host queues about this much work before it waits for the device and looks for a signal.

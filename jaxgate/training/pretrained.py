@@ -6,15 +6,15 @@ from typing import Any
 import flax.linen as nn
 import jax
 
+from jaxgate._io.storage import digest
 from jaxgate.config import Config
-from jaxgate.config_files import validate
+from jaxgate.config.files import validate
 from jaxgate.data import Preprocessing
 from jaxgate.errors import InputError
 from jaxgate.interop.retrofitting import transplant
 from jaxgate.models import Backbone
-from jaxgate.storage import digest
-from jaxgate.training.checkpoints import SeedCheckpoints
-from jaxgate.training.stored_run import open_run
+from jaxgate.runs.checkpoints import SeedCheckpoints
+from jaxgate.runs.stored_run import open_run
 
 
 def inherit(config: Config) -> Config:

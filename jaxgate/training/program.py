@@ -12,14 +12,14 @@ import numpy as np
 from jaxgate.config import Config
 from jaxgate.data import Dataset, Preprocessing, Split
 from jaxgate.data.augment import Augment
+from jaxgate.devices import sweep
+from jaxgate.devices.mesh import Layout, choose_layout
 from jaxgate.errors import InputError
 from jaxgate.layers.calls import frozen_gate_paths
 from jaxgate.models import build_model, check_model, count_parameters
+from jaxgate.models.cost import Cost, estimate_cost
 from jaxgate.models.parts import import_factory
-from jaxgate.training import sweep
-from jaxgate.training.cost import Cost, estimate_cost
 from jaxgate.training.feeds import evaluation_batches
-from jaxgate.training.mesh import Layout, choose_layout
 from jaxgate.training.optimizers import make_optimizer
 from jaxgate.training.state import TrainState, init_state
 from jaxgate.training.step import Batch, make_eval_step, make_train_step

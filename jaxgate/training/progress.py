@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from jaxgate.console import errors
-from jaxgate.training import hosts
+from jaxgate._io.console import errors
+from jaxgate.devices import hosts
 
 _SECONDS_BETWEEN_LINES = 10
 

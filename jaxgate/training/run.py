@@ -6,18 +6,20 @@ from typing import Any
 import numpy as np
 from etils import epath
 
+from jaxgate._io.storage import Location, as_path
 from jaxgate.config import Config
 from jaxgate.data import Dataset, load_dataset
+from jaxgate.devices import hosts, signals
+from jaxgate.devices.mesh import Layout
 from jaxgate.errors import InputError, Interrupted, require
-from jaxgate.storage import Location, as_path
-from jaxgate.training import hosts, pretrained, records, signals
-from jaxgate.training.checkpoints import SeedCheckpoints, restore_into
+from jaxgate.runs import records
+from jaxgate.runs.checkpoints import SeedCheckpoints, restore_into
+from jaxgate.runs.records import SeedRecord
+from jaxgate.runs.tensorboard import TensorBoardLog
+from jaxgate.training import pretrained
 from jaxgate.training.loop import Loop, Seed
-from jaxgate.training.mesh import Layout
 from jaxgate.training.program import Program, empty_totals, program_for
 from jaxgate.training.progress import ProgressView
-from jaxgate.training.records import SeedRecord
-from jaxgate.training.tensorboard import TensorBoardLog
 
 log = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from jaxgate import _native
-from jaxgate.layers import _fast
+from jaxgate._kernels import build
+from jaxgate._kernels import switch as _fast
 from jaxgate.layers.moments import at_least_float32
 from jaxgate.models import Backbone
 from jaxgate.training.state import TrainState, seed_key
@@ -38,7 +38,7 @@ def score(logits: jax.Array, labels: jax.Array, label_smoothing: float = 0.0) ->
 
 def _run(function: Callable[[Any], Any], argument: Any, fast_paths: bool) -> Any:
     """Lowering keeps one branch, so a step that a CPU traces for an accelerator holds no CPU kernel."""
-    if fast_paths and _native.load():
+    if fast_paths and build.load():
         cpu, default = _fast.fast_paths(native=True)(function), _fast.fast_paths(False)(function)
         return lax.platform_dependent(argument, cpu=cpu, default=default)
     return _fast.fast_paths(fast_paths)(function)(argument)

@@ -14,7 +14,7 @@ from PIL import Image
 from jaxgate import InputError
 from jaxgate.config import DataConfig
 from jaxgate.data import load_dataset
-from jaxgate.data.tfds import check_reachable
+from jaxgate.data.formats.tfds import check_reachable
 from tests.data.writers import NAMES, WRITERS, content
 from tests.helpers import pixels
 
@@ -122,7 +122,7 @@ def test_tfds_by_name(tmp_path, monkeypatch):
     "name", ["cifar10", "cifar100", "svhn", "mnist", "fashion_mnist", "imagenette", "imagenet"]
 )
 def test_unprepared_tfds_names_the_extra(name, monkeypatch):
-    monkeypatch.setattr("jaxgate.data.tfds._has_tensorflow", lambda: False)
+    monkeypatch.setattr("jaxgate.data.formats.tfds._has_tensorflow", lambda: False)
     with pytest.raises(InputError, match=r"tfds-prepare.*set data\.source to their path"):
         load(f"tfds:{name}")
 
@@ -139,7 +139,7 @@ def test_a_failed_download_says_so_and_shows_the_way_round(monkeypatch):
         with pytest.raises(InputError, match=r"404.*set data\.source"):
             check_reachable("set", f"http://127.0.0.1:{server.server_port}/gone")
         server.shutdown()
-    monkeypatch.setattr("jaxgate.data.tfds._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("jaxgate.data.formats.tfds._CONNECT_SECONDS", 0.2)
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
         pytest.raises(InputError, match="cannot download set"),

@@ -144,7 +144,7 @@ def parquet(root, splits):
 
 def tfds(file_format):
     def write(root, splits):
-        from jaxgate.data.tfds import _library
+        from jaxgate.data.formats.tfds import _library
 
         library = _library()
 

@@ -8,7 +8,7 @@ import safetensors.numpy
 from flax import traverse_util
 
 import jaxgate
-from jaxgate.config_files import load_config
+from jaxgate.config.files import load_config
 from jaxgate.interop import read_weights
 from jaxgate.models import count_parameters
 from jaxgate.training import open_run, train

@@ -6,7 +6,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 from jaxgate import CBAM, MultiHeadAttention, SelfAttention, SqueezeExcite
-from jaxgate.layers._fast import fast_paths
+from jaxgate._kernels.switch import fast_paths
 from tests.helpers import forward, normal, random_variables
 
 X = normal(3, 5, 3, 8)

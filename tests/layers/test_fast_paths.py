@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxgate.layers import _attend, _fast_attention
-from jaxgate.layers._fast import fast_paths
+from jaxgate._kernels import attention as _fast_attention
+from jaxgate._kernels.switch import fast_paths
+from jaxgate.layers import _attend
 from jaxgate.layers.common import conv
 from tests.helpers import normal, random_variables, relative_error, value_and_gradients
 

@@ -12,9 +12,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxgate import _native
-from jaxgate.layers import IEBN, BatchNorm, QuotientBlock, ResidualBlock, _fast_native
-from jaxgate.layers._fast import fast_paths
+from jaxgate._kernels import build
+from jaxgate._kernels import native as _fast_native
+from jaxgate._kernels.switch import fast_paths
+from jaxgate.layers import IEBN, BatchNorm, QuotientBlock, ResidualBlock
 from jaxgate.layers.common import conv
 from tests.helpers import normal, random_variables, relative_error, value_and_gradients
 
@@ -23,7 +24,7 @@ from tests.helpers import normal, random_variables, relative_error, value_and_gr
 def kernels():
     if jax.default_backend() != "cpu" or not shutil.which(os.environ.get("CXX", "c++").split()[0]):
         pytest.skip("needs a CPU and a C++ compiler")
-    assert _native.load()
+    assert build.load()
 
 
 def assert_matches_plain(function, *arguments, tolerance=1e-5):

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxgate import InputError
-from jaxgate.config_files import bundled_configs, load_config, load_document, merge
+from jaxgate.config.files import bundled_configs, load_config, load_document, merge
 from jaxgate.models import build_model
 from jaxgate.study import load_study
 from tests.helpers import Tiny

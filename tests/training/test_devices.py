@@ -12,13 +12,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxgate import InputError, _native, create_model
+from jaxgate import InputError, create_model
+from jaxgate._kernels import build
 from jaxgate.config import MeshConfig
 from jaxgate.data import load_dataset
 from jaxgate.data.augment import Augment
-from jaxgate.training import TrainState, make_train_step, sweep, train
+from jaxgate.devices import sweep
+from jaxgate.devices.mesh import choose_shape, seeds_that_fit
+from jaxgate.training import TrainState, make_train_step, train
 from jaxgate.training.feeds import TrainingFeed
-from jaxgate.training.mesh import choose_shape, seeds_that_fit
 from jaxgate.training.program import empty_totals, program_for
 from tests.helpers import Tiny, final_variables, normal, random_variables, tiny, write_config
 from tests.training import processes
@@ -76,7 +78,7 @@ def test_two_processes_agree(expected, tmp_path):
 )
 def test_the_public_step_agrees_under_a_users_own_map(expected, transform, compiler, monkeypatch):
     if not compiler:
-        monkeypatch.setattr(_native, "load", lambda: False)
+        monkeypatch.setattr(build, "load", lambda: False)
     config = tiny(GATED)
     dataset = load_dataset(config.data)
     program = program_for(config, dataset)
@@ -181,7 +183,7 @@ def test_every_block_lowers_for_tpu_and_cuda(options, monkeypatch):
 
     plain = work(False)
     assert work(True) == plain  # no CPU trick reaches an accelerator
-    monkeypatch.setattr(_native, "load", lambda: False)
+    monkeypatch.setattr(build, "load", lambda: False)
     assert work(True) == plain
 
 

@@ -12,10 +12,10 @@ from etils import epath
 
 import jaxgate
 from jaxgate import InputError
+from jaxgate._io.locking import lease, sole_writer
 from jaxgate.errors import Interrupted, RunError
-from jaxgate.locking import lease, sole_writer
+from jaxgate.runs.checkpoints import SeedCheckpoints
 from jaxgate.training import train
-from jaxgate.training.checkpoints import SeedCheckpoints
 from scripts.check_kills import check_kills
 from tests.helpers import final_variables, metric_lines, pixels, tiny, write_config, write_folders
 from tests.training import processes

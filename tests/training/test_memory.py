@@ -11,8 +11,8 @@ import pytest
 
 from jaxgate.config import MeshConfig
 from jaxgate.data import Dataset, Split, load_dataset
+from jaxgate.devices.mesh import choose_layout
 from jaxgate.training.feeds import TrainingFeed
-from jaxgate.training.mesh import choose_layout
 from jaxgate.training.program import program_for
 from tests.helpers import tiny
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about a 
 
 QUEUED_STEPS = """
 import resource
-from jaxgate.runtime import keep_freed_memory
+from jaxgate.devices.runtime import keep_freed_memory
 keep_freed_memory()
 import jax, jax.numpy as jnp
 

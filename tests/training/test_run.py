@@ -9,9 +9,9 @@ from scipy.special import log_softmax
 import jaxgate
 from jaxgate.config import MeshConfig
 from jaxgate.data import load_dataset
+from jaxgate.devices.mesh import choose_layout
 from jaxgate.training import open_run, train
 from jaxgate.training.feeds import TrainingFeed
-from jaxgate.training.mesh import choose_layout
 from jaxgate.training.program import Program, program_for
 from tests.helpers import final_variables, forward, metric_lines, pixels, tiny, write_folders
 

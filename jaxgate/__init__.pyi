@@ -1,0 +1,30 @@
+from . import config as config
+from . import data as data
+from . import devices as devices
+from . import errors as errors
+from . import interop as interop
+from . import layers as layers
+from . import models as models
+from . import probes as probes
+from . import report as report
+from . import runs as runs
+from . import stats as stats
+from . import study as study
+from . import testing as testing
+from . import training as training
+from .errors import InputError as InputError
+from .layers import CBAM as CBAM
+from .layers import IEBN as IEBN
+from .layers import BatchNorm as BatchNorm
+from .layers import GatedGroupNorm as GatedGroupNorm
+from .layers import GatedLayerNorm as GatedLayerNorm
+from .layers import MultiHeadAttention as MultiHeadAttention
+from .layers import QuotientBlock as QuotientBlock
+from .layers import ResidualBlock as ResidualBlock
+from .layers import SelfAttention as SelfAttention
+from .layers import SqueezeExcite as SqueezeExcite
+from .layers import quotient_activation as quotient_activation
+from .models import create_model as create_model
+from .runs import load_run as load_run
+
+__version__: str

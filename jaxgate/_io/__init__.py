@@ -1,0 +1,1 @@
+"""Storage, locks and the console."""

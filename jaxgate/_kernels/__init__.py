@@ -1,0 +1,1 @@
+"""Faster forms of the layers' arithmetic, in XLA and in C++."""

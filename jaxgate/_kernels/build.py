@@ -1,0 +1,90 @@
+"""Builds the C++ kernels in this folder for this CPU, and registers them with XLA.
+
+They are built on first use and not at install time, so that the package stays one wheel, and so that
+hosts which share a disk each get their own vector instructions.
+"""
+
+import ctypes
+import logging
+import os
+import shlex
+import subprocess
+import tempfile
+from contextlib import ExitStack, suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+import jax
+import jaxlib
+from filelock import FileLock
+
+from jaxgate._io.storage import cache_folder, digest, write_file
+from jaxgate.errors import RunError
+
+_KERNELS = (
+    *("conv", "conv_input_gradient", "conv_kernel_gradient"),
+    *("moments", "affine_gradients", "attention", "attention_gradients", "identity"),
+)
+_MAIN = Path(__file__).parent / "cpp" / "kernels.cc"
+_FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fPIC", "-w")
+
+log = logging.getLogger(__name__)
+
+
+@cache
+def load() -> bool:
+    """Whether the kernels can be called. Without them, training takes XLA's slower forms."""
+    if os.environ.get("JAXGATE_NATIVE") == "0" or jax.default_backend() != "cpu":
+        return False
+    try:
+        library = open_library()
+        for name in _KERNELS:
+            jax.ffi.register_ffi_target(f"jaxgate_{name}", jax.ffi.pycapsule(library[f"jaxgate_{name}"]))
+    except (OSError, ValueError, RuntimeError) as error:
+        log.warning(
+            "Training will be slower, because the CPU kernels could not be built (%s). Install a C++ "
+            "compiler, or name one in CXX. JAXGATE_NATIVE=0 silences this.",
+            error,
+        )
+        return False
+    return True
+
+
+def open_library() -> ctypes.CDLL:
+    """From the cache, or newly built. A cache that cannot be written costs a build in each process."""
+    compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
+    # The predefined macros name the compiler's version and this CPU's instruction sets.
+    target = sorted(_run(*compiler, "-dM", "-E", "-x", "c++", os.devnull).splitlines())
+    sources = [path.read_text("utf-8") for path in (_MAIN, *sorted(_MAIN.parent.glob("*.h")))]
+    folder = cache_folder() / "kernels" / digest([compiler, target, sources, jaxlib.__version__])[:32]
+    with ExitStack() as stack:
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / "lock"))
+        if cached := _find(folder):
+            return ctypes.CDLL(str(cached))
+        log.info("Building the CPU kernels, once for this machine")
+        built = Path(stack.enter_context(tempfile.TemporaryDirectory()), "kernels.so")
+        _run(*compiler, "-shared", "-isystem", jax.ffi.include_dir(), _MAIN, "-o", built)
+        with suppress(OSError, RunError):
+            write_file(folder / _checked_name(built), built.read_bytes())
+        return ctypes.CDLL(str(_find(folder) or built))
+
+
+def _checked_name(library: Path) -> str:
+    """A library is named by its checksum, since loading a damaged one would crash the process."""
+    return f"{sha256(library.read_bytes()).hexdigest()}.so"
+
+
+def _find(folder: Path) -> Path | None:
+    return next((path for path in folder.glob("*.so") if path.name == _checked_name(path)), None)
+
+
+def _run(*command: str | Path) -> str:
+    # In its own session, so that the Ctrl-C which asks for a checkpoint does not also fail the build.
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", start_new_session=True)
+    if result.returncode:
+        errors = [line for line in result.stderr.splitlines() if "error" in line]
+        raise RunError(errors[0] if errors else f"{command[0]} ended with status {result.returncode}")
+    return result.stdout

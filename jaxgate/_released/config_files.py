@@ -1,0 +1,1 @@
+from jaxgate.config.files import *

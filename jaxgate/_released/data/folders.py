@@ -1,0 +1,1 @@
+from jaxgate.data.formats.folders import *

@@ -1,0 +1,1 @@
+from jaxgate._io.locking import *

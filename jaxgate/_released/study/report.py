@@ -1,0 +1,1 @@
+from jaxgate.report.writing import *

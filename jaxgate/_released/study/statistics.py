@@ -1,0 +1,1 @@
+from jaxgate.stats.paired import *

@@ -1,0 +1,1 @@
+from jaxgate.models.cost import *

@@ -1,0 +1,1 @@
+from jaxgate.runs.importing import *

@@ -1,0 +1,1 @@
+from jaxgate.devices.mesh import *

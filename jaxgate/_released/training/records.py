@@ -1,0 +1,1 @@
+from jaxgate.runs.records import *

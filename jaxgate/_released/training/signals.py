@@ -1,0 +1,1 @@
+from jaxgate.devices.signals import *

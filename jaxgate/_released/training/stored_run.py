@@ -1,0 +1,1 @@
+from jaxgate.runs.stored_run import *

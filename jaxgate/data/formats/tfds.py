@@ -1,0 +1,179 @@
+"""TensorFlow Datasets. Prepared folders need neither TensorFlow nor a network."""
+
+import importlib.util
+import io
+import os
+import re
+import urllib.error
+import urllib.request
+from concurrent.futures import Future
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+import numpy as np
+
+from jaxgate.data.cache import cached_array
+from jaxgate.data.formats import records
+from jaxgate.data.source import SPLIT_NAMES, Encoded, Part, Source, describe_files, without_unlabelled
+from jaxgate.errors import InputError
+
+_ALIASES = {"svhn": "svhn_cropped", "imagenet": "imagenet2012", "fashion-mnist": "fashion_mnist"}
+_CONNECT_SECONDS = 8
+_USE_LOCAL = (
+    "To use files that you have, set data.source to their path (class folders, CIFAR archives, IDX, SVHN "
+    ".mat, Parquet or a prepared TFDS folder), or point TFDS_DATA_DIR at prepared data."
+)
+
+
+def _library() -> Any:
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+    import tensorflow_datasets  # slow to import
+
+    # Otherwise TFDS asks a bucket for metadata, and retries for minutes where there is no network.
+    tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled = True
+    return tensorflow_datasets
+
+
+def is_prepared(name: str) -> bool:
+    return name == "dataset_info.json"
+
+
+def prepared_versions(folder: Path) -> list[Path]:
+    """The prepared versions in a dataset's folder, oldest first."""
+    found = [info.parent for info in folder.glob("*/dataset_info.json")]
+    found = [path for path in found if re.fullmatch(r"\d+\.\d+\.\d+", path.name)]
+    return sorted(found, key=lambda path: tuple(map(int, path.name.split("."))))
+
+
+def _feature_keys(info: Any) -> tuple[str, str]:
+    features = _library().features
+    images = [key for key, kind in info.features.items() if isinstance(kind, features.Image)]
+    labels = [key for key, kind in info.features.items() if isinstance(kind, features.ClassLabel)]
+    for image, label in (info.supervised_keys or ("", ""))[:2], ("image", "label"):
+        if image in images and label in labels:
+            return image, label
+    if len(images) != 1 or len(labels) != 1:
+        raise InputError(f"{info.name} is not a set of one image and one label: it has {list(info.features)}")
+    return images[0], labels[0]
+
+
+def _read_part(split: Any, image: str, label: str) -> Part:
+    from google.protobuf.message import DecodeError
+    from tensorflow_datasets.proto import tf_example_pb2
+
+    files = [Path(path) for path in split.filepaths]
+    signature, identity = describe_files(files)
+    if ".array_record" in files[0].name:
+        count, read = records.open_array_records(files)
+    elif ".tfrecord" in files[0].name:
+        count, read = records.open_tfrecords(files, signature)
+    else:
+        raise InputError(f"{files[0]} is neither ArrayRecord nor TFRecord")
+
+    def name(row: int) -> str:
+        return f"in record {row} of {split.name} in {files[0].parent}"
+
+    def feature(row: int, key: str) -> Any:
+        try:
+            return tf_example_pb2.Example.FromString(read(row)).features.feature[key]
+        except (DecodeError, RuntimeError) as error:
+            raise InputError(f"there is damage {name(row)}") from error
+
+    def read_image(row: int) -> io.BytesIO:
+        return io.BytesIO(feature(row, image).bytes_list.value[0])
+
+    labels = cached_array(
+        ["labels", signature, label],
+        lambda: np.array([feature(row, label).int64_list.value[0] for row in range(count)], np.int64),
+    )
+    return Part(Encoded(count, read_image, name, signature, identity), labels)
+
+
+def read_prepared(folder: Path) -> Source:
+    try:
+        info = _library().builder_from_directory(folder).info
+    except Exception as error:
+        raise InputError(f"{folder} is not a prepared TFDS dataset: {error}") from error
+    image, label = _feature_keys(info)
+    parts = {
+        SPLIT_NAMES[name]: _read_part(split, image, label)
+        for name, split in info.splits.items()
+        if name in SPLIT_NAMES
+    }
+    return Source(without_unlabelled(parts), tuple(info.features[label].names))
+
+
+def check_reachable(name: str, url: str) -> None:
+    """Fails within seconds where TFDS would retry for minutes."""
+    outcome: Future[object] = Future()
+
+    def ask() -> None:
+        try:
+            urllib.request.urlopen(
+                urllib.request.Request(url, method="HEAD"), timeout=_CONNECT_SECONDS
+            ).close()
+            outcome.set_result(None)
+        except urllib.error.HTTPError as error:  # some hosts refuse HEAD, or this client, and serve TFDS
+            outcome.set_result(error if error.code == 404 or error.code >= 502 else None)
+        except Exception as error:
+            outcome.set_result(error)
+
+    Thread(target=ask, daemon=True).start()  # a name look-up ignores the socket's time limit
+    try:
+        problem = outcome.result(_CONNECT_SECONDS)
+    except TimeoutError:
+        problem = "no answer"
+    if problem:
+        raise InputError(f"cannot download {name} from {url}: {problem}. {_USE_LOCAL}")
+
+
+def _has_tensorflow() -> bool:
+    return importlib.util.find_spec("tensorflow") is not None
+
+
+def _prepare(builder: Any, name: str) -> None:
+    bundled = type(builder).__module__.startswith("tensorflow_datasets.")
+    needs_extra = (
+        f"{name} is not in {builder.data_dir}, and preparing it needs TensorFlow: install jaxgate's "
+        f"'tfds-prepare' extra (pip install '.[tfds-prepare]' in a clone). {_USE_LOCAL}"
+    )
+    if bundled and not _has_tensorflow():
+        raise InputError(needs_extra)
+    downloads = Path(builder.data_dir_root) / "downloads"
+    if builder.url_infos and not builder.MANUAL_DOWNLOAD_INSTRUCTIONS and not any(downloads.rglob("*.INFO")):
+        check_reachable(name, next(iter(builder.url_infos)))
+    try:
+        config = _library().download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(download_config=config, file_format="array_record")
+    except Exception as error:
+        missing = isinstance(error, ImportError) and "tensorflow" in str(error).lower()
+        raise InputError(
+            needs_extra if missing else f"cannot prepare {name}: {error}. {_USE_LOCAL}"
+        ) from error
+
+
+def read_named(name: str) -> Source:
+    """`name` is NAME, NAME/CONFIG or either with :VERSION, looked up in TFDS_DATA_DIR."""
+    name = _ALIASES.get(name.lower(), name)
+    if not re.fullmatch(r"\w+(/[\w.\-]+)?(:[\d.]+)?", name):
+        raise InputError(f"tfds:{name} is not of the form tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:VERSION")
+    root = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    dataset, _, version = name.partition(":")
+    prepared = [path for path in prepared_versions(root / dataset) if version in ("", path.name)]
+    if prepared:
+        return read_prepared(prepared[-1])
+    tfds = _library()
+    try:
+        # Not tfds.builder, which fetches a remote catalogue to suggest other names.
+        kind = tfds.core.registered.imported_builder_cls(dataset.partition("/")[0])
+        builder = kind(data_dir=root, config=dataset.partition("/")[2] or None, version=version or None)
+    except Exception as error:
+        configs = sorted(path for path in (root / dataset).glob("*") if prepared_versions(path))
+        hint = (
+            f"Name a prepared config: {', '.join(path.name for path in configs)}." if configs else _USE_LOCAL
+        )
+        raise InputError(f"TFDS cannot find {name!r}, and {root} does not hold it. {hint}") from error
+    if not (Path(builder.data_dir) / "dataset_info.json").exists():
+        _prepare(builder, name)
+    return read_prepared(Path(builder.data_dir))

@@ -1,0 +1,97 @@
+"""Several processes that train together. With one process, nothing here touches the network."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+from jax.experimental import multihost_utils
+
+from jaxgate._io.locking import sole_writer
+from jaxgate.errors import InputError, RunError
+
+_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
+
+
+def initialize(
+    coordinator: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    detect: bool = False,
+    peer_timeout: int = 60,
+) -> None:
+    """Joins the other processes. `detect` lets JAX ask SLURM or the TPU pod for what is missing."""
+    given = [value is not None for value in (coordinator, num_processes, process_id)]
+    if not detect and (not any(given) or num_processes == 1):
+        return
+    if not detect and not all(given):
+        raise InputError(
+            "give --coordinator, --num-processes and --process-id together, or use --distributed"
+        )
+    host, _, port = (coordinator or "").rpartition(":")
+    if coordinator is not None and not (host and port.isdigit()):
+        raise InputError(f"--coordinator must be HOST:PORT; got {coordinator!r}")
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            num_processes,
+            process_id,
+            cluster_detection_method=None if detect else "deactivate",
+            coordinator_bind_address=coordinator if host in _LOOPBACK else None,
+            heartbeat_timeout_seconds=peer_timeout,
+        )
+    except (ValueError, TypeError) as error:
+        raise InputError(f"cannot join the other processes: {error}") from error
+    # Connects the collectives now, while every process is at the same point.
+    share(np.zeros(1))
+
+
+def is_primary() -> bool:
+    return jax.process_index() == 0
+
+
+def share(values: np.ndarray) -> np.ndarray:
+    """Every process's values, stacked in process order."""
+    return values[None] if jax.process_count() == 1 else np.asarray(multihost_utils.process_allgather(values))
+
+
+def on_primary(action: Callable[[], Any]) -> Any:
+    """Runs `action` in process 0. Every process gets its JSON-able result, or raises its error."""
+    if jax.process_count() == 1:
+        return action()
+    message = b""
+    if is_primary():
+        try:
+            message = json.dumps(["", action()]).encode()
+        except (InputError, RunError) as error:
+            message = json.dumps([type(error).__name__, str(error)]).encode()
+    # A power of two, because each new length costs a compilation.
+    size = max(1024, 1 << int(share(np.array([len(message)]))[0, 0]).bit_length())
+    failure, result = json.loads(share(np.frombuffer(message.ljust(size), np.uint8))[0].tobytes())
+    if failure:
+        raise (InputError if failure == "InputError" else RunError)(result)
+    return result
+
+
+@contextmanager
+def primary_holds(folder: epath.Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        on_primary(lambda: stack.enter_context(sole_writer(folder)))
+        yield
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    signs = ("gloo", "nccl", "heartbeat", "barrier", "connection", "unavailable", "deadline")
+    return jax.distributed.is_initialized() and any(sign in str(error).lower() for sign in signs)
+
+
+def leave_at_once(status: int) -> None:
+    """A normal exit would wait at JAX's shutdown barrier for processes that will never reach it."""
+    if jax.distributed.is_initialized():
+        os._exit(status)

@@ -1,0 +1,66 @@
+"""Lifts one-seed functions over seeds and devices. Nothing else in jaxgate does.
+
+Only the seed axis is manual. The compiler partitions the data axis, so any model gets global batch
+statistics without knowing an axis name, and no value can cross from one seed to another.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from jaxgate.devices.mesh import Layout
+
+
+def lift(function: Callable[[Any, Any], Any], layout: Layout, *, donate: bool = False) -> Any:
+    """Compiles `function(per_seed, batch)` for arguments that have a leading axis of `layout.lanes`."""
+
+    def one_lane(*arguments: Any) -> Any:
+        # Even a vmap of size 1 would turn convolutions into grouped ones.
+        return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], arguments)))
+
+    lifted = one_lane if layout.seeds_per_device == 1 else jax.vmap(function)
+    if layout.mesh.shape["seed"] > 1:
+        manual = {"seed"} if layout.data_shards > 1 else {"seed", "data"}
+        spec = PartitionSpec("seed")
+        lifted = jax.shard_map(
+            lifted, mesh=layout.mesh, in_specs=spec, out_specs=spec, axis_names=manual, check_vma=False
+        )
+    return jax.jit(
+        lifted,
+        in_shardings=(layout.sharding("seed"), layout.sharding("seed", "data")),
+        out_shardings=layout.sharding("seed"),
+        donate_argnums=(0,) if donate else (),
+    )
+
+
+def fill_lanes(items: Sequence[Any], layout: Layout) -> list[Any]:
+    """Spare lanes repeat the last seed, so that every group runs the same compiled program."""
+    return [*items, *[items[-1]] * (layout.lanes - len(items))]
+
+
+def place(trees: Sequence[Any], layout: Layout) -> Any:
+    """Stacks one host tree per seed onto the mesh."""
+
+    def stack(*leaves: Any) -> jax.Array:
+        stacked = np.stack(leaves)
+        return layout.put(stacked.shape, stacked.__getitem__, "seed")
+
+    return jax.tree.map(stack, *fill_lanes(trees, layout))
+
+
+@lru_cache(maxsize=8)
+def _replicator(layout: Layout) -> Any:
+    return jax.jit(lambda tree: tree, out_shardings=layout.sharding())
+
+
+def fetch(stacked: Any, layout: Layout, count: int) -> list[Any]:
+    """The first `count` lanes as host trees, on every process."""
+    if jax.process_count() > 1:
+        stacked = jax.tree.map(lambda x: x.addressable_data(0), _replicator(layout)(stacked))
+    host = jax.device_get(stacked)
+    # Copied, because on CPU these are views of buffers that the next step is given.
+    return [jax.tree.map(lambda x, lane=lane: np.array(x[lane]), host) for lane in range(count)]
