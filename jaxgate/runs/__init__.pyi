@@ -1,0 +1,4 @@
+from .importing import import_run as import_run
+from .stored_run import StoredRun as StoredRun
+from .stored_run import load_run as load_run
+from .stored_run import open_run as open_run

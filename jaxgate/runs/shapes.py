@@ -1,0 +1,102 @@
+"""The JSON that a run's files hold. `docs/formats.md` says which file holds what."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from jaxgate._types import Json
+
+Status = Literal["running", "finished", "diverged"]
+
+
+class Score(TypedDict):
+    """One network's result on one split. A loss that is not finite is None."""
+
+    accuracy: float
+    loss: float | None
+    examples: int
+    top5_accuracy: NotRequired[float]  # format 1 has neither this nor the next
+    balanced_accuracy: NotRequired[float]
+
+
+class NoiseRecord(TypedDict):
+    """The batch noise of one layer at one batch size."""
+
+    layer: str
+    batch_size: int
+    activation: float | None
+    gradient: float | None
+
+
+class Epoch(TypedDict):
+    """One epoch of one seed. The validation keys are absent where there is no validation split."""
+
+    epoch: int
+    step: int
+    learning_rate: float
+    train_loss: float
+    train_accuracy: float
+    seconds: float | None
+    validation_accuracy: NotRequired[float]
+    validation_loss: NotRequired[float | None]
+    validation_top5_accuracy: NotRequired[float]
+    validation_balanced_accuracy: NotRequired[float]
+    gates: NotRequired[dict[str, dict[str, float]]]
+
+
+class SeedSummary(TypedDict):
+    """One seed that has ended. A value that does not exist is None."""
+
+    seed: int
+    status: Status
+    test_accuracy: float | None
+    test_loss: float | None
+    test_top5_accuracy: float | None
+    test_balanced_accuracy: float | None
+    test_examples: int
+    best_epoch: int | None
+    validation_accuracy: float | None
+    validation_loss: float | None
+    validation_top5_accuracy: float | None
+    validation_balanced_accuracy: float | None
+    diverged_at_step: int | None
+    images_per_second: float | None
+    noise: list[NoiseRecord] | None
+
+
+class RunResults(TypedDict):
+    """A run's results.json."""
+
+    format: int
+    parameters: int
+    seeds: list[SeedSummary]
+
+
+class Environment(TypedDict):
+    """The libraries and devices that trained a run."""
+
+    versions: dict[str, str]
+    device: str
+    devices: int
+    processes: int
+
+
+class CodeChange(TypedDict):
+    """A change to the user's code that was accepted while a run was under way."""
+
+    date: str
+    changed: list[str]  # definitions, each as "module:name"
+    seeds_before: list[int]  # the seeds that had begun under the earlier code
+    earlier_sources: dict[str, str]  # by module, the copy of its earlier source within the run's folder
+
+
+class RunDescription(TypedDict):
+    """A run's run.json: what it trains, on what, and with which code."""
+
+    format: int
+    config: dict[str, Json]
+    preprocessing: dict[str, Json]
+    inputs: dict[str, Json]  # by split, its "examples" and "fingerprint"; and a hash of any given weights
+    environments: list[Environment]
+    parameters: NotRequired[int]  # format 1 has none of the keys from here on
+    code: NotRequired[dict[str, Json]]  # the fingerprint of the user's code
+    sources: NotRequired[dict[str, str]]  # by module, the copy of its source within the run's folder
+    code_changes: NotRequired[list[CodeChange]]
