@@ -1,4 +1,4 @@
-"""Builds the C++ kernels in this folder for this CPU, and registers them with XLA.
+"""Builds the C++ kernels in `cpp/` for this CPU, and registers them with XLA.
 
 They are built on first use and not at install time, so that the package stays one wheel, and so that
 hosts which share a disk each get their own vector instructions.
@@ -23,8 +23,14 @@ from jaxgate._io.storage import cache_folder, digest, write_file
 from jaxgate.errors import RunError
 
 _KERNELS = (
-    *("conv", "conv_input_gradient", "conv_kernel_gradient"),
-    *("moments", "affine_gradients", "attention", "attention_gradients", "identity"),
+    "conv",
+    "conv_input_gradient",
+    "conv_kernel_gradient",
+    "moments",
+    "affine_gradients",
+    "attention",
+    "attention_gradients",
+    "identity",
 )
 _MAIN = Path(__file__).parent / "cpp" / "kernels.cc"
 _FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fPIC", "-w")
@@ -34,13 +40,20 @@ log = logging.getLogger(__name__)
 
 @cache
 def load() -> bool:
-    """Whether the kernels can be called. Without them, training takes XLA's slower forms."""
+    """Registers the kernels with XLA, once in a process, and builds them first if need be.
+
+    A failed build is only a warning, because training can take XLA's slower forms.
+
+    Returns:
+      Whether the kernels can be called. They cannot on an accelerator, or with `JAXGATE_NATIVE=0`.
+    """
     if os.environ.get("JAXGATE_NATIVE") == "0" or jax.default_backend() != "cpu":
         return False
     try:
         library = open_library()
         for name in _KERNELS:
-            jax.ffi.register_ffi_target(f"jaxgate_{name}", jax.ffi.pycapsule(library[f"jaxgate_{name}"]))
+            symbol = f"jaxgate_{name}"
+            jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(library[symbol]))
     except (OSError, ValueError, RuntimeError) as error:
         log.warning(
             "Training will be slower, because the CPU kernels could not be built (%s). Install a C++ "
@@ -52,12 +65,20 @@ def load() -> bool:
 
 
 def open_library() -> ctypes.CDLL:
-    """From the cache, or newly built. A cache that cannot be written costs a build in each process."""
+    """Opens the compiled kernels from the cache, and builds them if they are not there.
+
+    A cache that cannot be written costs a build in each process.
+
+    Returns:
+      The shared library.
+
+    Raises:
+      RunError: The compiler failed.
+      OSError: The compiler could not be started, or the library could not be loaded.
+    """
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
-    # The predefined macros name the compiler's version and this CPU's instruction sets.
-    target = sorted(_run(*compiler, "-dM", "-E", "-x", "c++", os.devnull).splitlines())
-    sources = [path.read_text("utf-8") for path in (_MAIN, *sorted(_MAIN.parent.glob("*.h")))]
-    folder = cache_folder() / "kernels" / digest([compiler, target, sources, jaxlib.__version__])[:32]
+    build_key = _build_key(compiler)
+    folder = cache_folder() / "kernels" / build_key
     with ExitStack() as stack:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
@@ -65,11 +86,22 @@ def open_library() -> ctypes.CDLL:
         if cached := _find(folder):
             return ctypes.CDLL(str(cached))
         log.info("Building the CPU kernels, once for this machine")
-        built = Path(stack.enter_context(tempfile.TemporaryDirectory()), "kernels.so")
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        built = Path(scratch, "kernels.so")
         _run(*compiler, "-shared", "-isystem", jax.ffi.include_dir(), _MAIN, "-o", built)
         with suppress(OSError, RunError):
             write_file(folder / _checked_name(built), built.read_bytes())
         return ctypes.CDLL(str(_find(folder) or built))
+
+
+def _build_key(compiler: list[str]) -> str:
+    """A digest of all that decides what the compiler will produce."""
+    # The predefined macros name the compiler's version and this CPU's instruction sets.
+    macros = _run(*compiler, "-dM", "-E", "-x", "c++", os.devnull)
+    target = sorted(macros.splitlines())
+    headers = sorted(_MAIN.parent.glob("*.h"))
+    sources = [path.read_text("utf-8") for path in (_MAIN, *headers)]
+    return digest([compiler, target, sources, jaxlib.__version__])[:32]
 
 
 def _checked_name(library: Path) -> str:
@@ -78,7 +110,10 @@ def _checked_name(library: Path) -> str:
 
 
 def _find(folder: Path) -> Path | None:
-    return next((path for path in folder.glob("*.so") if path.name == _checked_name(path)), None)
+    for library in folder.glob("*.so"):
+        if library.name == _checked_name(library):
+            return library
+    return None
 
 
 def _run(*command: str | Path) -> str:

@@ -1,90 +1,176 @@
-"""Calls to the C++ kernels in `jaxgate/_native`, with their gradients. They exist for CPUs only."""
+"""Calls to the C++ kernels in `cpp/`, with their gradients. They exist for CPUs only."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
-from jaxgate._kernels import switch as _fast
-
-
-def applies(*arrays: jax.Array) -> bool:
-    """The kernels compute in float32, and assume that no axis is empty."""
-    return _fast.native() and all(a.size and a.dtype in (jnp.float32, jnp.bfloat16) for a in arrays)
+from jaxgate._kernels import switch
 
 
-def _result(like: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+def applies(*arrays: Array) -> bool:
+    """Says whether the C++ kernels can take some arrays.
+
+    Args:
+      *arrays: The operands.
+
+    Returns:
+      True if the kernels are switched on, float32 is wide enough for every operand, and none is empty.
+    """
+    return switch.native() and all(a.size and a.dtype in (jnp.float32, jnp.bfloat16) for a in arrays)
+
+
+def _result_type(like: Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     """Under shard_map, a result varies over the same devices as its argument."""
     kind = jax.typeof(like)
     whole = NamedSharding(kind.sharding.mesh, PartitionSpec())
     return jax.ShapeDtypeStruct(shape, dtype, sharding=whole, manual_axis_type=kind.manual_axis_type)
 
 
-def call(name: str, shapes: Sequence[tuple[int, ...]], *arrays: jax.Array, **options: Any) -> Any:
-    """Returns a result for each shape, in float32."""
-    results = [_result(arrays[0], shape, jnp.float32) for shape in shapes]
+def call(name: str, shapes: Sequence[tuple[int, ...]], *arrays: Array, **options: int) -> Sequence[Array]:
+    """Calls one C++ kernel, which computes in float32.
+
+    Args:
+      name: The kernel's name in `cpp/kernels.cc`.
+      shapes: The shape of each result.
+      *arrays: The operands.
+      **options: The kernel's static attributes, such as `stride`.
+
+    Returns:
+      One float32 array for each shape.
+    """
+    results = [_result_type(arrays[0], shape, jnp.float32) for shape in shapes]
     kernel = jax.ffi.ffi_call(f"jaxgate_{name}", results, vmap_method="sequential")
-    return kernel(*(a.astype(jnp.float32) for a in arrays), **options)
+    operands = [a.astype(jnp.float32) for a in arrays]
+    return kernel(*operands, **options)
 
 
-def _conv_forward(x: jax.Array, kernel: jax.Array, stride: int) -> tuple[jax.Array, Any]:
-    pixels = ((length - len(kernel) % 2) // stride + 1 for length in x.shape[1:3])
-    (y,) = call("conv", [(len(x), *pixels, kernel.shape[-1])], x, kernel, stride=stride)
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def conv(
+    x: Float[Array, "batch height width channels"],
+    kernel: Float[Array, "size size channels features"],
+    stride: int,
+) -> Float[Array, "batch rows columns features"]:
+    """Convolves images that are padded with `size // 2` zeros on every side.
+
+    Args:
+      x: The images.
+      kernel: A square kernel.
+      stride: The step along both spatial axes.
+
+    Returns:
+      The feature maps, in the type of `x`.
+    """
+    return _conv_forward(x, kernel, stride)[0]
+
+
+def _conv_forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
+    batch, height, width, _ = x.shape
+    size, _, _, features = kernel.shape
+    padding = 2 * (size // 2)
+    rows = (height + padding - size) // stride + 1
+    columns = (width + padding - size) // stride + 1
+    (y,) = call("conv", [(batch, rows, columns, features)], x, kernel, stride=stride)
     return y.astype(x.dtype), (x, kernel)
 
 
-def _conv_backward(stride: int, saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _conv_backward(stride: int, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     x, kernel = saved
     (x_grad,) = call("conv_input_gradient", [x.shape], grad, kernel, stride=stride)
     (kernel_grad,) = call("conv_kernel_gradient", [kernel.shape], x, grad, stride=stride)
     return x_grad.astype(x.dtype), kernel_grad.astype(kernel.dtype)
 
 
-conv = jax.custom_vjp(lambda x, kernel, stride: _conv_forward(x, kernel, stride)[0], nondiff_argnums=(2,))
 conv.defvjp(_conv_forward, _conv_backward)
 
 
-def _attention_forward(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[jax.Array, Any]:
-    output, log_total = call("attention", [query.shape, query.shape[:-1]], query, key, value)
-    return output, (query, key, value, output, log_total)
+def attend(
+    query: Float[Array, "batch heads positions size"],
+    key: Float[Array, "batch heads positions size"],
+    value: Float[Array, "batch heads positions size"],
+) -> Float[Array, "batch heads positions size"]:
+    """Computes softmax(Q K^T) V without storing the scores.
 
+    Args:
+      query: The queries, already scaled.
+      key: The keys.
+      value: The values.
 
-def _attention_backward(saved: Any, grad: jax.Array) -> Any:
-    return tuple(call("attention_gradients", [grad.shape] * 3, *saved, grad))
-
-
-_attention = jax.custom_vjp(lambda query, key, value: _attention_forward(query, key, value)[0])
-_attention.defvjp(_attention_forward, _attention_backward)
-
-
-def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+    Returns:
+      The attended values, in the type of `value`.
+    """
+    # The kernel sees the heads of all images as one axis.
     heads = [a.reshape(-1, *a.shape[2:]).astype(jnp.float32) for a in (query, key, value)]
     return _attention(*heads).reshape(query.shape).astype(value.dtype)
 
 
-def stored(x: jax.Array) -> jax.Array:
-    """An identity that XLA cannot fuse through, as on CPU it does through `optimization_barrier`.
+@jax.custom_vjp
+def _attention(query: Array, key: Array, value: Array) -> Array:
+    return _attention_forward(query, key, value)[0]
+
+
+def _attention_forward(query: Array, key: Array, value: Array) -> tuple[Array, tuple[Array, ...]]:
+    output, log_total = call("attention", [query.shape, query.shape[:-1]], query, key, value)
+    return output, (query, key, value, output, log_total)
+
+
+def _attention_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array, ...]:
+    return tuple(call("attention_gradients", [grad.shape] * 3, *saved, grad))
+
+
+_attention.defvjp(_attention_forward, _attention_backward)
+
+
+def stored(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Makes XLA write an array to memory. On a CPU, XLA fuses even through `optimization_barrier`.
 
     Left alone, XLA recomputes the chain of earlier blocks inside each block's loop, in both directions.
+
+    Args:
+      x: The array to store.
+
+    Returns:
+      The same values. This function has no gradient; `store_value` and `store_gradient` do.
     """
-    result, same_memory = _result(x, x.shape, x.dtype), {0: 0}
     identity = jax.ffi.ffi_call(
-        "jaxgate_identity", result, vmap_method="expand_dims", input_output_aliases=same_memory
+        "jaxgate_identity",
+        _result_type(x, x.shape, x.dtype),
+        vmap_method="expand_dims",
+        input_output_aliases={0: 0},  # the result is the argument's own memory, so nothing is copied
     )
     return identity(x)
 
 
 _store_value = jax.custom_vjp(stored)
-_store_value.defvjp(lambda x: (stored(x), None), lambda _, grad: (grad,))
+_store_value.defvjp(fwd=lambda x: (stored(x), None), bwd=lambda _, grad: (grad,))
+
 _store_gradient = jax.custom_vjp(lambda x: x)
-_store_gradient.defvjp(lambda x: (x, None), lambda _, grad: (stored(grad),))
+_store_gradient.defvjp(fwd=lambda x: (x, None), bwd=lambda _, grad: (stored(grad),))
 
 
-def store_value(x: jax.Array) -> jax.Array:
+def store_value(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Keeps XLA from recomputing an array in the forward pass, where the C++ kernels apply.
+
+    Args:
+      x: The array to store.
+
+    Returns:
+      The same values.
+    """
     return _store_value(x) if applies(x) else x
 
 
-def store_gradient(x: jax.Array) -> jax.Array:
+def store_gradient(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Keeps XLA from recomputing an array's gradient in the backward pass, where the C++ kernels apply.
+
+    Args:
+      x: The array whose gradient to store.
+
+    Returns:
+      The same values.
+    """
     return _store_gradient(x) if applies(x) else x

@@ -3,63 +3,101 @@
 The batch is the first axis and the channels are the last. The centred image is never stored.
 """
 
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Float
 
-from jaxgate._kernels import native as _fast_native
-from jaxgate.layers.moments import Moments, Pool, pooled_moments
+from jaxgate._kernels import native
 
-
-def _per_example(name: str, count: int, x: jax.Array, *others: jax.Array) -> Any:
-    """`count` results for each example and channel. The kernels see the pixels as one axis."""
-    shape = (len(x), *(1,) * (x.ndim - 2), x.shape[-1])
-    flat = (a.reshape(len(x), -1, x.shape[-1]) for a in (x, *others))
-    return tuple(_fast_native.call(name, [shape] * count, *flat))
+Batch: TypeAlias = Float[Array, "batch *pixels channels"]
+PerExample: TypeAlias = Float[Array, "batch *ones channels"]
+"""One value for each example and channel, with the axes of the pixels kept at size 1."""
 
 
-def _sums_forward(x: jax.Array) -> Any:
-    sums = _per_example("moments", 3, x)
-    return sums, (x, sums[0])
+class ExampleSums(NamedTuple):
+    """Sums over the pixels of each example and channel.
+
+    Attributes:
+      centre: A value near the example's mean. It is a constant, with no gradient.
+      first: The sum of x - centre.
+      second: The sum of the square of x - centre.
+    """
+
+    centre: PerExample
+    first: PerExample
+    second: PerExample
 
 
-def _sums_backward(saved: Any, grads: Any) -> Any:
-    (x, centre), (_, first_grad, second_grad) = saved, grads
+def example_sums(x: Batch) -> ExampleSums:
+    """Sums each example's pixels around a centre of its own, so that a large mean costs no precision.
+
+    Args:
+      x: The batch.
+
+    Returns:
+      The centres and the sums, in float32.
+    """
+    centre, first, second = _sums(x)
+    return ExampleSums(lax.stop_gradient(centre), first, second)
+
+
+def _call_per_example(name: str, x: Array, *others: Array, results: int) -> tuple[Array, ...]:
+    """Calls a kernel that sees the pixels as one axis, and gives results for each example and channel."""
+    batch, *pixels, channels = x.shape
+    result_shape = (batch, *[1] * len(pixels), channels)
+    flattened = [a.reshape(batch, -1, channels) for a in (x, *others)]
+    return tuple(native.call(name, [result_shape] * results, *flattened))
+
+
+@jax.custom_vjp
+def _sums(x: Array) -> tuple[Array, ...]:
+    return _sums_forward(x)[0]
+
+
+def _sums_forward(x: Array) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
+    centre, first, second = _call_per_example("moments", x, results=3)
+    return (centre, first, second), (x, centre)
+
+
+def _sums_backward(saved: tuple[Array, Array], grads: tuple[Array, ...]) -> tuple[Array]:
+    x, centre = saved
+    _, first_grad, second_grad = grads
     return (first_grad + 2 * second_grad * (x - centre),)
 
 
-# A centre for each example, to be taken as a constant, and the sums of x - centre and of its square.
-_sums = jax.custom_vjp(lambda x: _sums_forward(x)[0])
 _sums.defvjp(_sums_forward, _sums_backward)
 
 
-def batch_moments(x: jax.Array, pool: Pool) -> Moments:
-    centre, first, second = _sums(x)
-    centre = lax.stop_gradient(centre)
-    counts = jnp.full_like(centre, x.size // centre.size)
-    shift = pool.total(centre) / pool.total(jnp.ones_like(centre))
-    gap = centre - shift
-    first, second = first + counts * gap, second + gap * (2 * first + counts * gap)
-    return pooled_moments(shift, counts, first, second, pool)
+@jax.custom_vjp
+def normalise(x: Batch, shift: PerExample, multiplier: PerExample, bias: PerExample) -> Batch:
+    """Shifts and scales a batch, with a gradient that reads the batch once.
+
+    Args:
+      x: The batch.
+      shift: What to subtract. It is taken as a constant, and gets no gradient.
+      multiplier: What to multiply by.
+      bias: What to add.
+
+    Returns:
+      (x - shift) * multiplier + bias.
+    """
+    return _normalise_forward(x, shift, multiplier, bias)[0]
 
 
-def _affine_forward(x: jax.Array, shift: jax.Array, multiplier: jax.Array, bias: jax.Array) -> Any:
+def _normalise_forward(
+    x: Array, shift: Array, multiplier: Array, bias: Array
+) -> tuple[Array, tuple[Array, ...]]:
     return (x - shift) * multiplier + bias, (x, shift, multiplier)
 
 
-def _affine_backward(saved: Any, grad: jax.Array) -> Any:
-    (x, shift, multiplier), grad = saved, _fast_native.stored(grad)
-    return grad * multiplier, None, *_per_example("affine_gradients", 2, x, shift, grad)
+def _normalise_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array, None, Array, Array]:
+    x, shift, multiplier = saved
+    grad = native.stored(grad)
+    x_grad = grad * multiplier
+    multiplier_grad, bias_grad = _call_per_example("affine_gradients", x, shift, grad, results=2)
+    return x_grad, None, multiplier_grad, bias_grad
 
 
-_affine = jax.custom_vjp(lambda *arguments: _affine_forward(*arguments)[0])
-_affine.defvjp(_affine_forward, _affine_backward)
-
-
-def normalise(x: jax.Array, moments: Moments, multiplier: jax.Array, bias: jax.Array) -> jax.Array:
-    """(x - moments.shift) * multiplier + bias"""
-    # Under shard_map these zeros also mark each operand as varying like x.
-    zeros = jnp.zeros_like(moments.example_mean)
-    return _affine(x, moments.shift + zeros, multiplier + zeros, bias + zeros)
+normalise.defvjp(_normalise_forward, _normalise_backward)

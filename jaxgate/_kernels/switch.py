@@ -9,13 +9,27 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal
 
-_FORMS: ContextVar[Literal["plain", "fast", "native"]] = ContextVar("jaxgate_forms", default="plain")
+_Forms = Literal["plain", "fast", "native"]
+
+_FORMS: ContextVar[_Forms] = ContextVar("jaxgate_forms", default="plain")
 
 
 @contextmanager
 def fast_paths(on: bool = True, native: bool = False) -> Iterator[None]:
-    """`native` says that the C++ kernels are registered with XLA, and that this trace is for a CPU alone."""
-    token = _FORMS.set("plain" if not on else "native" if native else "fast")
+    """Chooses the forms that layers take while they are traced inside this context.
+
+    Args:
+      on: Whether to use the fast forms at all.
+      native: Whether to use the C++ kernels too. They must be registered with XLA by `build.load`, and the
+        trace must be for a CPU alone.
+
+    Yields:
+      Nothing. The earlier choice is restored when the context ends.
+    """
+    forms: _Forms = "plain"
+    if on:
+        forms = "native" if native else "fast"
+    token = _FORMS.set(forms)
     try:
         yield
     finally:
@@ -23,13 +37,10 @@ def fast_paths(on: bool = True, native: bool = False) -> Iterator[None]:
 
 
 def enabled() -> bool:
+    """Returns whether the current trace may use the fast forms."""
     return _FORMS.get() != "plain"
 
 
 def native() -> bool:
+    """Returns whether the current trace may call the C++ kernels."""
     return _FORMS.get() == "native"
-
-
-def largest_divisor(count: int, limit: int) -> int:
-    """The largest divisor of `count` that is at most `limit`, and at least 1."""
-    return max(size for size in range(1, max(1, min(count, limit)) + 1) if count % size == 0)

@@ -4,28 +4,54 @@ from collections.abc import Callable
 
 import chex
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Bool, Float
 
-from jaxgate._kernels import native as _fast_native
-from jaxgate._kernels import norm as _fast_norm
+from jaxgate._kernels import native, norm
 from jaxgate.layers.affine import Features, scale_and_bias
-from jaxgate.layers.moments import Pool, at_least_float32, batch_moments, example_mean, full_mask
+from jaxgate.layers.moments import (
+    Moments,
+    Pool,
+    Reduced,
+    at_least_float32,
+    batch_moments,
+    example_mean,
+    full_mask,
+    native_batch_moments,
+)
 
 
 class BatchNorm(nn.BatchNorm):
-    """`flax.linen.BatchNorm`, with the same fields, call arguments and variables.
+    """Batch normalization (Ioffe and Szegedy, arXiv 1502.03167), as a drop-in for `flax.linen.BatchNorm`.
 
-    Statistics always take two passes in at least float32, whatever `use_fast_variance` says: Flax's
-    one-pass variance is 10% off at a mean of 1e3.
+        normalised = (x - mean) / sqrt(var + epsilon)
+        y          = (normalised * noise_scale + noise_shift) * scale + bias
+
+    It has Flax's fields, call arguments and variables, and the four fields below.
+
+    Statistics always take two passes in at least float32, whatever `use_fast_variance` says, because
+    Flax's one-pass variance is 10% off at a mean of 1e3. As in Flax, the momentum is 0.99 by default and
+    the running variance is biased. PyTorch's defaults are equal to a momentum of 0.9, and unbiased.
 
     Attributes:
-      stats_group_size: each run of this many consecutive examples is normalised on its own, and the
-        running statistics average the groups. Under `axis_name` it must divide each device's batch.
-      noise_scale, noise_shift: constant noise: normalised(x) * noise_scale + noise_shift.
-      batched: set False where `vmap` hides the batch axis, so that the input is one example. Otherwise
-        the first axis that is not a feature axis is the batch.
+      stats_group_size: If set, each run of this many consecutive examples is normalised on its own, and
+        the running statistics average the groups. Under `axis_name` it must divide each device's batch.
+      noise_scale: A constant that multiplies the normalised input.
+      noise_shift: A constant that is then added to it.
+      batched: Set it to False where `vmap` hides the batch axis, so that the input is one example.
+        Otherwise the first axis that is not a feature axis is the batch.
+
+    Examples:
+      In groups of two, each pair of examples is normalised apart from the other.
+
+      >>> import jax, jax.numpy as jnp
+      >>> x = jnp.array([[0.0], [2.0], [100.0], [300.0]])
+      >>> layer = BatchNorm(use_running_average=False, stats_group_size=2)
+      >>> variables = layer.init(jax.random.key(0), x)
+      >>> y, updated = layer.apply(variables, x, mutable=["batch_stats"])
+      >>> y.round().ravel().tolist()
+      [-1.0, 1.0, -1.0, 1.0]
     """
 
     stats_group_size: int | None = None
@@ -35,55 +61,103 @@ class BatchNorm(nn.BatchNorm):
 
     @nn.nowrap
     def modulate(
-        self, scale: jax.Array, bias: jax.Array, own_mean: Callable[[], jax.Array], features: Features
-    ) -> tuple[jax.Array, jax.Array]:
-        """Lets a subclass make the scale and bias depend on each example's mean."""
+        self, scale: Reduced, bias: Reduced, own_mean: Callable[[], Reduced], features: Features
+    ) -> tuple[Reduced, Reduced]:
+        """Lets a subclass make the scale and bias depend on each example's mean.
+
+        Args:
+          scale: The learned scale.
+          bias: The learned bias.
+          own_mean: Computes each example's spatial mean. It costs nothing unless it is called.
+          features: Where the features lie in the input.
+
+        Returns:
+          The scale and bias to apply. This class leaves them as they are.
+        """
         return scale, bias
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, use_running_average: bool | None = None, *, mask: jax.Array | None = None
-    ) -> jax.Array:
-        running = nn.merge_param("use_running_average", self.use_running_average, use_running_average)
+        self,
+        x: Float[Array, "*shape"],
+        use_running_average: bool | None = None,
+        *,
+        mask: Bool[Array, "*#shape"] | None = None,
+    ) -> Float[Array, "*shape"]:
+        """Normalises a batch. In training, it also updates the collection "batch_stats".
+
+        Args:
+          x: The batch.
+          use_running_average: True uses the stored statistics, and False the batch's own. Give it either
+            here or as a field.
+          mask: True for the entries that count towards the statistics.
+
+        Returns:
+          The normalised batch.
+        """
+        evaluating = nn.merge_param("use_running_average", self.use_running_average, use_running_average)
         chex.assert_scalar_positive(x.ndim)
         features = Features.of(x, self.axis)
         batch_axes = features.other_axes[:1] if self.batched else ()
-        spatial = features.other_axes[len(batch_axes) :]
+        spatial_axes = features.other_axes[len(batch_axes) :]
         mask = full_mask(mask, x)
 
-        stored = jnp.float32 if self.force_float32_reductions else self.param_dtype
-        mean = self.variable("batch_stats", "mean", jnp.zeros, features.shape, stored)
-        var = self.variable("batch_stats", "var", jnp.ones, features.shape, stored)
-        chex.assert_shape([mean.value, var.value], features.shape)
+        running_mean, running_var = self._running_statistics(features)
         scale, bias, dtype = scale_and_bias(self, x, features)
         x = at_least_float32(x)
+
+        if evaluating:
+            mean = features.expand(running_mean.value)
+            var = features.expand(running_var.value)
+            scale, bias = self.modulate(scale, bias, lambda: example_mean(x, spatial_axes, mask), features)
+            multiplier, bias = self._fold(var, scale, bias)
+            return ((x - mean) * multiplier + bias).astype(dtype)
+
+        pool = self._pool(batch_axes)
         channels_last = batch_axes == (0,) and features.axes == (x.ndim - 1,) and x.ndim > 2
-        native = channels_last and not running and mask is None and _fast_native.applies(x)
+        use_native = channels_last and mask is None and native.applies(x)
+        moments = native_batch_moments(x, pool) if use_native else batch_moments(x, spatial_axes, pool, mask)
+        if not self.is_initializing():
+            self._update(running_mean, pool.average_groups(moments.shift + moments.offset))
+            self._update(running_var, pool.average_groups(moments.var))
 
-        if running:
-            shift, offset, variance = features.expand(mean.value), None, features.expand(var.value)
-        else:
+        scale, bias = self.modulate(scale, bias, lambda: moments.example_mean, features)
+        multiplier, bias = self._fold(moments.var, scale, bias)
+        bias = bias - moments.offset * multiplier
+        if use_native:
+            return _normalise_natively(x, moments, multiplier, bias).astype(dtype)
+        return ((x - moments.shift) * multiplier + bias).astype(dtype)
+
+    @nn.nowrap
+    def _running_statistics(self, features: Features) -> tuple[nn.Variable[Array], nn.Variable[Array]]:
+        dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
+        mean = self.variable("batch_stats", "mean", jnp.zeros, features.shape, dtype)
+        var = self.variable("batch_stats", "var", jnp.ones, features.shape, dtype)
+        chex.assert_shape([mean.value, var.value], features.shape)
+        return mean, var
+
+    @nn.nowrap
+    def _pool(self, batch_axes: tuple[int, ...]) -> Pool:
+        if self.is_initializing():
             # No mapped axis is bound during init, and the example input need not fill a group.
-            pool = Pool(batch_axes)
-            if not self.is_initializing():
-                pool = Pool(batch_axes, self.stats_group_size, self.axis_name, self.axis_index_groups)
-            moments = _fast_norm.batch_moments(x, pool) if native else batch_moments(x, spatial, pool, mask)
-            shift, offset, variance = moments.shift, moments.offset, moments.var
-            if not self.is_initializing():
-                for average, new in ((mean, shift + offset), (var, variance)):
-                    new = pool.average_groups(new).reshape(features.shape).astype(average.value.dtype)
-                    average.value = self.momentum * average.value + (1 - self.momentum) * new
+            return Pool(batch_axes)
+        return Pool(batch_axes, self.stats_group_size, self.axis_name, self.axis_index_groups)
 
-        def own_mean() -> jax.Array:
-            return example_mean(x, spatial, mask) if running else moments.example_mean
+    @nn.nowrap
+    def _update(self, average: nn.Variable[Array], latest: Array) -> None:
+        latest = latest.reshape(average.value.shape).astype(average.value.dtype)
+        average.value = self.momentum * average.value + (1 - self.momentum) * latest
 
-        scale, bias = self.modulate(scale, bias, own_mean, features)
+    @nn.nowrap
+    def _fold(self, var: Reduced, scale: Reduced, bias: Reduced) -> tuple[Reduced, Reduced]:
+        """Folds the variance and the noise into one multiplier and one bias, so the image is read once."""
         if self.noise_shift:
             bias = bias + self.noise_shift * scale
-        # All that is per example and channel is folded first, so the image is read once.
-        multiplier = lax.rsqrt(variance + self.epsilon) * self.noise_scale * scale
-        if offset is not None:
-            bias = bias - offset * multiplier
-        if native:
-            return _fast_norm.normalise(x, moments, multiplier, bias).astype(dtype)
-        return ((x - shift) * multiplier + bias).astype(dtype)
+        multiplier = lax.rsqrt(var + self.epsilon) * self.noise_scale * scale
+        return multiplier, bias
+
+
+def _normalise_natively(x: Array, moments: Moments, multiplier: Reduced, bias: Reduced) -> Array:
+    # The kernel wants operands for each example. Under shard_map the zeros also mark them as varying like x.
+    zeros = jnp.zeros_like(moments.example_mean)
+    return norm.normalise(x, moments.shift + zeros, multiplier + zeros, bias + zeros)

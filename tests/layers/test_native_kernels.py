@@ -12,8 +12,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxgate._kernels import build
-from jaxgate._kernels import native as _fast_native
+from jaxgate._kernels import build, native
 from jaxgate._kernels.switch import fast_paths
 from jaxgate.layers import IEBN, BatchNorm, QuotientBlock, ResidualBlock
 from jaxgate.layers.common import conv
@@ -61,7 +60,7 @@ def assert_convolves(batch, height, width, channels, features, size, stride):
         ("conv_input_gradient", x_grad, (grad, kernel)),
         ("conv_kernel_gradient", kernel_grad, (x, grad)),
     ):
-        (actual,) = jax.jit(partial(_fast_native.call, name, [expected.shape], stride=stride))(*arguments)
+        (actual,) = jax.jit(partial(native.call, name, [expected.shape], stride=stride))(*arguments)
         np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * abs(expected).max(), err_msg=name)
 
 
@@ -101,20 +100,20 @@ def test_attention(heads, positions, size):
     with jax.enable_x64():
         wide = [a.astype(float) for a in arguments]
         plain = jax.device_get(value_and_gradients(lambda q, k, v: jax.nn.softmax(q @ k.mT) @ v, *wide))
-    for actual, expected in zip(value_and_gradients(_fast_native.attend, *arguments), plain, strict=True):
+    for actual, expected in zip(value_and_gradients(native.attend, *arguments), plain, strict=True):
         assert relative_error(actual, expected) < 1e-4
 
 
 @pytest.mark.parametrize("size", [2, 5])
 def test_attention_survives_huge_scores_and_keeps_a_nan(size):
     query, key, value = (normal(1, 2, 20, size, seed=seed) for seed in range(3))
-    output, *rest = value_and_gradients(_fast_native.attend, 1e9 * query, key, value)
+    output, *rest = value_and_gradients(native.attend, 1e9 * query, key, value)
     nearest = np.take_along_axis(value, (query @ key.mT).argmax(-1)[..., None], 2)
     np.testing.assert_allclose(output, nearest, rtol=1e-6)
     assert all(np.isfinite(array).all() for array in rest)
 
     key[0, 0, 7, 0] = np.nan
-    output = _fast_native.attend(query, key, value)
+    output = native.attend(query, key, value)
     assert np.isnan(output[0, 0]).all() and np.isfinite(output[0, 1]).all()
 
 
@@ -153,7 +152,7 @@ def test_vmap_and_rematerialisation():
 
 def test_the_sharing_of_work_among_threads_changes_no_bit():
     x, grad = normal(64, 16, 16, 16), normal(64, 16, 16, 16, seed=1)
-    kernel_gradient = jax.jit(partial(_fast_native.call, "conv_kernel_gradient", [(3, 3, 16, 16)], stride=1))
+    kernel_gradient = jax.jit(partial(native.call, "conv_kernel_gradient", [(3, 3, 16, 16)], stride=1))
     results = [kernel_gradient(*jax.device_put((x, grad), device)) for device in jax.devices() * 3]
     assert len({np.asarray(result).tobytes() for result in results}) == 1
 
