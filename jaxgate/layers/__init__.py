@@ -1,4 +1,4 @@
-"""Flax linen layers. They import jax, flax and chex, and nothing else of jaxgate."""
+"""Flax linen layers. They need jax, flax, chex and jaxtyping, and of jaxgate only its kernels."""
 
 from jaxgate.layers.attention import MultiHeadAttention, SelfAttention
 from jaxgate.layers.batch_norm import BatchNorm

@@ -1,22 +1,47 @@
 """Finds the layers inside any Flax model, by watching it run."""
 
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
+from flax.linen.module import InterceptorContext
 
 from jaxgate.layers.gate import GATE_PARAMETERS, InstanceGate
 
 Path = tuple[str, ...]
+"""The names that lead from a model to one of its layers or parameters."""
 
 
-def called_modules(run: Callable[[], Any]) -> dict[Path, nn.Module]:
-    """The modules that `run` calls, by path and in order. It is traced, so nothing is computed."""
+def is_layer_call(context: InterceptorContext) -> bool:
+    """Tells a layer's forward pass from the other methods that Flax intercepts.
+
+    Args:
+      context: What `flax.linen.intercept_methods` says about the call.
+
+    Returns:
+      Whether the method is the `__call__` of a module that is bound to variables.
+    """
+    return context.method_name == "__call__" and context.module.scope is not None
+
+
+def called_modules(run: Callable[[], object]) -> dict[Path, nn.Module]:
+    """Lists the modules that a function calls. The function is only traced, so nothing is computed.
+
+    Args:
+      run: Calls a model's `init` or `apply`.
+
+    Returns:
+      The modules by path, in the order of their first calls.
+    """
     found: dict[Path, nn.Module] = {}
 
-    def record(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        if context.method_name == "__call__" and context.module.scope is not None:
+    def record(
+        method: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        context: InterceptorContext,
+    ) -> object:
+        if is_layer_call(context):
             found.setdefault(context.module.path, context.module)
         return method(*args, **kwargs)
 
@@ -25,11 +50,17 @@ def called_modules(run: Callable[[], Any]) -> dict[Path, nn.Module]:
     return found
 
 
-def frozen_gate_paths(run: Callable[[], Any]) -> list[Path]:
-    """The paths, within `params`, of the frozen gates' parameters."""
-    return [
-        (*path, name)
-        for path, module in called_modules(run).items()
-        if isinstance(module, InstanceGate) and module.frozen_gate
-        for name in GATE_PARAMETERS
-    ]
+def frozen_gate_paths(run: Callable[[], object]) -> list[Path]:
+    """Finds the parameters of the frozen gates that a function calls.
+
+    Args:
+      run: Calls a model's `init` or `apply`.
+
+    Returns:
+      The parameters' paths within the collection "params".
+    """
+    paths: list[Path] = []
+    for path, module in called_modules(run).items():
+        if isinstance(module, InstanceGate) and module.frozen_gate:
+            paths.extend((*path, name) for name in GATE_PARAMETERS)
+    return paths

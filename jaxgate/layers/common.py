@@ -2,21 +2,34 @@
 
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TypeAlias
 
 import flax.linen as nn
-import jax
 from flax.typing import Dtype, Initializer
+from jaxtyping import Array, Float
 
 from jaxgate._kernels.conv import conv_general_dilated
 
 LayerFactory = Callable[..., nn.Module]
+"""A layer's class, or a function that makes a layer."""
+
+FeatureMaps: TypeAlias = Float[Array, "batch height width channels"]
 
 he_normal = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
 torch_uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
-def check_choice(field: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(field: str, value: object, choices: Collection[object]) -> None:
+    """Refuses a field's value unless it is one of the choices.
+
+    Args:
+      field: The field's name, for the message.
+      value: The value that was given.
+      choices: The values that are allowed.
+
+    Raises:
+      ValueError: The value is not allowed.
+    """
     if value not in choices:
         raise ValueError(f"{field} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
@@ -32,7 +45,21 @@ def conv(
     kernel_init: Initializer = he_normal,
     dtype: Dtype | None = None,
 ) -> nn.Conv:
-    """A square convolution padded as PyTorch pads: 'SAME' shifts the image at stride 2."""
+    """Makes a square convolution that is padded as PyTorch pads. Flax's "SAME" shifts the image at stride 2.
+
+    Args:
+      features: The number of output channels.
+      size: The kernel's height and width. Each side of the image gets `size // 2` zeros.
+      name: The layer's name.
+      strides: The step along both spatial axes.
+      groups: The number of groups into which the channels are split.
+      use_bias: Whether to add a bias.
+      kernel_init: The kernel's initializer.
+      dtype: The type to compute in.
+
+    Returns:
+      The layer. Inside jaxgate's training step it takes a faster form.
+    """
     return nn.Conv(
         features,
         (size, size),
@@ -47,18 +74,37 @@ def conv(
     )
 
 
-def apply_layer(factory: LayerFactory, x: jax.Array, *, name: str, train: bool) -> jax.Array:
-    """Builds a layer and calls it, passing the mode under whichever name the layer uses."""
-    accepted = inspect.signature(factory).parameters
-    takes_name = "name" in accepted or any(p.kind is p.VAR_KEYWORD for p in accepted.values())
-    layer = factory(name=name) if takes_name else factory()
-    arguments = inspect.signature(layer.__call__).parameters
+def apply_layer(
+    factory: LayerFactory, x: Float[Array, "..."], *, name: str, train: bool
+) -> Float[Array, "..."]:
+    """Makes a layer and calls it, passing the mode under whichever name the layer uses.
+
+    Args:
+      factory: Makes the layer.
+      x: The layer's input.
+      name: The layer's name, if the factory accepts one.
+      train: Whether the model is training. The layer gets it as `train`, or gets its opposite as
+        `use_running_average` or `deterministic`.
+
+    Returns:
+      The layer's output.
+    """
+    layer = factory(name=name) if _takes_name(factory) else factory()
+    accepted = inspect.signature(layer.__call__).parameters
     modes = {"train": train, "use_running_average": not train, "deterministic": not train}
-    return layer(x, **{key: value for key, value in modes.items() if key in arguments})
+    accepted_modes = {keyword: value for keyword, value in modes.items() if keyword in accepted}
+    return layer(x, **accepted_modes)
+
+
+def _takes_name(factory: LayerFactory) -> bool:
+    parameters = inspect.signature(factory).parameters
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return "name" in parameters or takes_any_keyword
 
 
 class Tap(nn.Module):
     """The identity. It gives a value a module path, so that probes can read or perturb it."""
 
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """Returns `x` unchanged."""
         return x

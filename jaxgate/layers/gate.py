@@ -2,76 +2,132 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from jaxgate.layers.affine import Features
 from jaxgate.layers.common import check_choice
+from jaxgate.layers.moments import Reduced
+
+GateOperator = Literal["linear", "identity", "dense"]
+GatePosition = Literal["scale", "bias", "both"]
+GateActivation = Literal["sigmoid", "tanh", "relu", "softmax"]
 
 GATE_PARAMETERS = ("gate_scale", "gate_bias")
-_ELEMENTWISE = {"sigmoid": nn.sigmoid, "tanh": jnp.tanh, "relu": nn.relu}
+_ELEMENTWISE: dict[str, Callable[[Array], Array]] = {"sigmoid": nn.sigmoid, "tanh": jnp.tanh, "relu": nn.relu}
 
 
 class InstanceGate(nn.Module):
-    """gate[b, c] = sigmoid(gate_scale[c] * m[b, c] + gate_bias[c]), with m the input's spatial mean.
+    """A mixin that gates a norm layer by each example's own mean.
+
+        gate[b, c] = sigmoid(gate_scale[c] * m[b, c] + gate_bias[c])
+
+    Here m[b, c] is the spatial mean of example b and channel c, before it is normalised.
 
     Attributes:
-      frozen_gate: compute the gate from the two initial values. The parameters stay in the tree and are
+      frozen_gate: Computes the gate from the two initial values. The parameters stay in the tree and are
         never read, so their gradient is zero and not even weight decay can move the gate.
-      gate_operator: "linear" as above; "identity" for sigmoid(m), with no parameters; or "dense", where
-        `gate_scale` is a matrix across channels that starts as `gate_scale_init` times the identity.
-      gate_position: what the gate multiplies: the "scale", the "bias" or "both".
+      gate_operator: "linear" is the formula above. "identity" gives sigmoid(m), with no parameters. With
+        "dense", `gate_scale` is a matrix across channels, which starts as `gate_scale_init` times the
+        identity.
+      gate_position: What the gate multiplies: the "scale", the "bias" or "both".
       gate_activation: "sigmoid", "tanh", "relu", or "softmax" across channels.
-      gate_scale_init, gate_bias_init: the initial values. The defaults give a gate of 0.269.
+      gate_scale_init: The initial value of `gate_scale`. At 0, all examples start with the same gate.
+      gate_bias_init: The initial value of `gate_bias`. The defaults give a gate of sigmoid(-1) = 0.269.
     """
 
     frozen_gate: bool = False
-    gate_operator: Literal["linear", "identity", "dense"] = "linear"
-    gate_position: Literal["scale", "bias", "both"] = "scale"
-    gate_activation: Literal["sigmoid", "tanh", "relu", "softmax"] = "sigmoid"
+    gate_operator: GateOperator = "linear"
+    gate_position: GatePosition = "scale"
+    gate_activation: GateActivation = "sigmoid"
     gate_scale_init: float = 0.0
     gate_bias_init: float = -1.0
 
     @nn.nowrap
-    def activate_gate(self, logits: jax.Array, feature_axes: tuple[int, ...]) -> jax.Array:
-        check_choice("gate_activation", self.gate_activation, (*_ELEMENTWISE, "softmax"))
-        if self.gate_activation == "softmax":
-            return jax.nn.softmax(logits, feature_axes)
-        return _ELEMENTWISE[self.gate_activation](logits)  # type: ignore[operator]
+    def modulate(
+        self, scale: Reduced, bias: Reduced, own_mean: Callable[[], Reduced], features: Features
+    ) -> tuple[Reduced, Reduced]:
+        """Gates a norm layer's scale or bias, and records the gate for the probes.
+
+        Args:
+          scale: The learned scale.
+          bias: The learned bias.
+          own_mean: Computes each example's spatial mean.
+          features: Where the features lie in the input.
+
+        Returns:
+          The scale and bias to apply to each example.
+        """
+        check_choice("gate_position", self.gate_position, get_args(GatePosition))
+        logits = self._gate_logits(own_mean(), features)
+        gate = self.activate_gate(logits, features.axes)
+        self.sow("intermediates", "instance_gate", gate)
+        if self.gate_position in ("scale", "both"):
+            scale = scale * gate
+        if self.gate_position in ("bias", "both"):
+            bias = bias * gate
+        return scale, bias
 
     @nn.nowrap
-    def _gate_logits(self, mean: jax.Array, features: Features) -> jax.Array:
-        check_choice("gate_operator", self.gate_operator, ("linear", "identity", "dense"))
+    def activate_gate(
+        self, logits: Float[Array, "*shape"], feature_axes: tuple[int, ...]
+    ) -> Float[Array, "*shape"]:
+        """Applies the function that `gate_activation` names.
+
+        Args:
+          logits: The gate before its activation.
+          feature_axes: The axes over which a softmax is taken.
+
+        Returns:
+          The gate.
+        """
+        check_choice("gate_activation", self.gate_activation, get_args(GateActivation))
+        if self.gate_activation == "softmax":
+            return jax.nn.softmax(logits, feature_axes)
+        return _ELEMENTWISE[self.gate_activation](logits)
+
+    @nn.nowrap
+    def _gate_logits(self, mean: Reduced, features: Features) -> Reduced:
+        check_choice("gate_operator", self.gate_operator, get_args(GateOperator))
         if self.gate_operator == "identity":
             if self.frozen_gate:
                 raise ValueError("frozen_gate has no meaning with gate_operator='identity'")
             return mean
-        dense, size, dtype = self.gate_operator == "dense", math.prod(features.shape), self.param_dtype
-        unit = jnp.eye(size, dtype=dtype) if dense else jnp.ones(features.shape, dtype)
-        weight = self.param("gate_scale", lambda key: self.gate_scale_init * unit)
-        bias = self.param("gate_bias", nn.initializers.constant(self.gate_bias_init), features.shape, dtype)
+
+        # A frozen gate declares its parameters too, so that its tree matches that of a gate that learns.
+        weight, bias = self._gate_parameters(features)
         if self.frozen_gate:
-            if self.gate_scale_init == 0:
-                return jnp.full_like(mean, self.gate_bias_init)
-            return self.gate_scale_init * mean + self.gate_bias_init
-        if not dense:
-            return features.expand(weight) * mean + features.expand(bias)
-        trailing = tuple(range(-len(features.axes), 0))
-        moved = jnp.moveaxis(mean, features.axes, trailing)
-        mixed = (moved.reshape(-1, size) @ weight.astype(mean.dtype)).reshape(moved.shape)
-        return jnp.moveaxis(mixed, trailing, features.axes) + features.expand(bias)
+            return self._initial_logits(mean)
+        if self.gate_operator == "dense":
+            return _mix_features(mean, weight, features) + features.expand(bias)
+        return features.expand(weight) * mean + features.expand(bias)
 
     @nn.nowrap
-    def modulate(
-        self, scale: jax.Array, bias: jax.Array, own_mean: Callable[[], jax.Array], features: Features
-    ) -> tuple[jax.Array, jax.Array]:
-        check_choice("gate_position", self.gate_position, ("scale", "bias", "both"))
-        gate = self.activate_gate(self._gate_logits(own_mean(), features), features.axes)
-        self.sow("intermediates", "instance_gate", gate)
-        return (
-            scale if self.gate_position == "bias" else scale * gate,
-            bias if self.gate_position == "scale" else bias * gate,
-        )
+    def _gate_parameters(self, features: Features) -> tuple[Array, Array]:
+        if self.gate_operator == "dense":
+            unit = jnp.eye(math.prod(features.shape), dtype=self.param_dtype)
+        else:
+            unit = jnp.ones(features.shape, self.param_dtype)
+        weight = self.param("gate_scale", lambda key: self.gate_scale_init * unit)
+        bias_init = nn.initializers.constant(self.gate_bias_init)
+        bias = self.param("gate_bias", bias_init, features.shape, self.param_dtype)
+        return weight, bias
+
+    @nn.nowrap
+    def _initial_logits(self, mean: Reduced) -> Reduced:
+        if self.gate_scale_init == 0:
+            return jnp.full_like(mean, self.gate_bias_init)
+        return self.gate_scale_init * mean + self.gate_bias_init
+
+
+def _mix_features(mean: Reduced, matrix: Float[Array, "features features"], features: Features) -> Reduced:
+    """Multiplies each example's features by a matrix, on whichever axes they lie."""
+    last_axes = tuple(range(-len(features.axes), 0))
+    features_last = jnp.moveaxis(mean, features.axes, last_axes)
+    rows = features_last.reshape(-1, math.prod(features.shape))
+    mixed = rows @ matrix.astype(mean.dtype)
+    return jnp.moveaxis(mixed.reshape(features_last.shape), last_axes, features.axes)

@@ -3,34 +3,65 @@
 import dataclasses
 
 import flax.linen as nn
-import jax
 
 from jaxgate.layers.attention_base import AttentionBase, Residual
+from jaxgate.layers.common import FeatureMaps
 
 
 def hidden_width(channels: int, reduction: int) -> int:
+    """Chooses the hidden width of a channel gate's MLP.
+
+    Args:
+      channels: The number of channels to gate.
+      reduction: How many times narrower the hidden layer is.
+
+    Returns:
+      channels // reduction, and at least 1.
+
+    Raises:
+      ValueError: `reduction` is less than 1.
+    """
     if reduction < 1:
         raise ValueError(f"reduction must be at least 1; got {reduction}")
     return max(1, channels // reduction)
 
 
 class SqueezeExcite(AttentionBase):
-    """Scales each channel by sigmoid(MLP(spatial mean)).
+    """Scales each channel by a gate that reads the whole image (Hu et al., arXiv 1709.01507).
 
-    With `control="identity"` the gate is 1; with "uniform" all channels get the image's mean gate.
+        y = x * sigmoid(expand(relu(reduce(mean over pixels of x))))
+
+    `reduce` and `expand` are dense layers with bias. With `control="identity"` the gate is 1, and with
+    "uniform" all channels get the image's mean gate. `AttentionBase` lists the other fields.
+
+    The layer does not start as the identity, so use `residual="weighted"` to add it to a trained network.
+    With fewer than 32 channels, the default reduction leaves a single hidden unit.
 
     Attributes:
-      reduction: the hidden width is channels // reduction, and at least 1.
+      reduction: The hidden width is channels // reduction, and at least 1.
+      residual: As in `AttentionBase`, but "none" by default.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp
+      >>> x = jnp.ones((2, 8, 8, 16))
+      >>> y, variables = SqueezeExcite(reduction=4).init_with_output(jax.random.key(0), x)
+      >>> y.shape
+      (2, 8, 8, 16)
+      >>> variables["params"]["reduce"]["kernel"].shape
+      (16, 4)
     """
 
     reduction: int = 16
     residual: Residual = dataclasses.field(default="none", kw_only=True)
 
     @nn.nowrap
-    def branch(self, x: jax.Array) -> jax.Array:
+    def branch(self, x: FeatureMaps) -> FeatureMaps:
+        """Returns F(x), which is `x` with each channel gated."""
         channels = x.shape[-1]
         width = hidden_width(channels, self.reduction)
         if self.control == "identity":
             return x
-        hidden = nn.relu(self.dense(width, "reduce")(x.mean((1, 2), keepdims=True)))
-        return self.gated(x, self.dense(channels, "expand")(hidden), "channel_gate")
+        pooled = x.mean((1, 2), keepdims=True)
+        hidden = nn.relu(self.dense(width, "reduce")(pooled))
+        logits = self.dense(channels, "expand")(hidden)
+        return self.gated(x, logits, "channel_gate")
