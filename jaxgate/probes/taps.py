@@ -1,45 +1,73 @@
 """Reads and perturbs layers' outputs by intercepting their calls. A layer's name is its path: "a/b"."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import traverse_util
+from flax.linen.module import InterceptorContext
+from jaxtyping import Array, Float
 
+from jaxgate._types import PyTree, Variables
 from jaxgate.errors import InputError, suggestion
+from jaxgate.layers.calls import is_layer_call
+
+Images: TypeAlias = Float[Array | np.ndarray, "images height width channels"]
+"""A batch of images, normalised as the model expects them."""
+
+LayerFilter: TypeAlias = Callable[[str, nn.Module], bool]
+"""Says, from a layer's name and the layer itself, whether a probe wants it."""
 
 
 def run_tapped(
     model: nn.Module,
-    variables: Any,
-    images: jax.Array,
-    wanted: Callable[[str, nn.Module], bool],
-    nudges: Mapping[str, jax.Array] | None = None,
+    variables: Variables,
+    images: Images,
+    wanted: LayerFilter,
+    nudges: Mapping[str, Array] | None = None,
     train: bool = False,
-) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The logits, and the wanted layers' outputs in call order. A shared layer counts at its first call.
+) -> tuple[Float[Array, "images classes"], dict[str, Array]]:
+    """Runs a model, and keeps the outputs of some of its layers. It works under `jit` and `grad`.
 
-    `nudges` are added to those outputs, so a gradient with respect to zero nudges is the outputs' own.
+    A layer that is called more than once counts at its first call. A layer whose output is not a single
+    array is passed over.
+
+    Args:
+      model: A model whose `__call__(x, *, train)` returns logits.
+      variables: The model's variables.
+      images: The normalised images.
+      wanted: Chooses the layers.
+      nudges: An array to add to the output of each wanted layer, by name. The gradient with respect to a
+        nudge of zeros is the gradient with respect to that output.
+      train: Whether to run in training mode. Updates to the variables are dropped.
+
+    Returns:
+      The logits, and the wanted layers' outputs before any nudge, in the order that the layers finish.
     """
-    outputs: dict[str, jax.Array] = {}
+    outputs: dict[str, Array] = {}
 
-    def tap(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-        result = method(*args, **kwargs)
-        if (
-            context.method_name != "__call__"
-            or context.module.scope is None
-            or not isinstance(result, jax.Array)
-        ):
-            return result
+    def tap(
+        method: Callable[..., object],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        context: InterceptorContext,
+    ) -> object:
+        output = method(*args, **kwargs)
+        if not is_layer_call(context) or not isinstance(output, jax.Array):
+            return output
         name = "/".join(context.module.path)
-        if not name or name in outputs or not wanted(name, context.module):
-            return result
-        outputs[name] = result
-        return result + nudges[name].astype(result.dtype) if nudges else result
+        is_whole_model = not name
+        if is_whole_model or name in outputs or not wanted(name, context.module):
+            return output
+        outputs[name] = output
+        if nudges:
+            return output + nudges[name].astype(output.dtype)
+        return output
 
-    mutable = [name for name in variables if name != "params"] if train else []
+    mutable = [collection for collection in variables if collection != "params"] if train else []
     with nn.intercept_methods(tap):
         # The key is fixed, so dropout is not mistaken for batch noise.
         logits, _ = model.apply(variables, images, train=train, mutable=mutable, rngs=jax.random.key(0))
@@ -48,42 +76,103 @@ def run_tapped(
 
 def layer_shapes(
     model: nn.Module,
-    variables: Any,
-    images: Any,
-    wanted: Callable[[str, nn.Module], bool] = lambda name, layer: True,
+    variables: Variables,
+    images: Images,
+    wanted: LayerFilter = lambda name, layer: True,
 ) -> dict[str, tuple[int, ...]]:
-    """The name and output shape of each layer, in the order that they finish."""
-    shapes = {}
+    """Lists the layers that a probe can read. The model is only traced, so nothing is computed.
 
-    def trace(variables: Any, images: jax.Array) -> None:
-        shapes.update({name: x.shape for name, x in run_tapped(model, variables, images, wanted)[1].items()})
+    Args:
+      model: A model whose `__call__(x, *, train)` returns logits.
+      variables: The model's variables.
+      images: The normalised images. Only their shape and type matter.
+      wanted: Chooses the layers. By default all are listed.
+
+    Returns:
+      The shape of each layer's output by name, in the order that the layers finish.
+    """
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    # The shapes leave through the closure, because JAX would sort a returned dict by name.
+    def trace(variables: Variables, images: Images) -> None:
+        _, outputs = run_tapped(model, variables, images, wanted)
+        for name, output in outputs.items():
+            shapes[name] = output.shape
 
     jax.eval_shape(trace, variables, images)
     return shapes
 
 
 def check_layers(names: Collection[str], known: Collection[str]) -> None:
+    """Refuses the name of a layer that the model does not have.
+
+    Args:
+      names: The names that were asked for.
+      known: The names of the model's layers.
+
+    Raises:
+      InputError: A name is unknown. The message offers the nearest one.
+    """
     for name in names:
         if name not in known:
             raise InputError(f"the model has no layer {name!r}. {suggestion(name, known)}")
 
 
 def layer_outputs(
-    model: nn.Module, variables: Any, images: Any, layers: Collection[str]
-) -> dict[str, jax.Array]:
-    """The named layers' outputs in evaluation mode."""
+    model: nn.Module, variables: Variables, images: Images, layers: Collection[str]
+) -> dict[str, Array]:
+    """Computes the outputs of some layers, in evaluation mode.
+
+    Args:
+      model: A model whose `__call__(x, *, train)` returns logits.
+      variables: The model's variables.
+      images: The normalised images.
+      layers: The layers' names, as `layer_shapes` lists them.
+
+    Returns:
+      Each layer's output by name, in the order of `layers`.
+
+    Raises:
+      InputError: The model has no layer of one of these names.
+
+    Examples:
+      >>> import jaxgate
+      >>> model = jaxgate.create_model("resnet8", num_classes=10, width=4)
+      >>> images = jnp.ones((2, 8, 8, 3))
+      >>> variables = jax.jit(lambda: model.init(jax.random.key(0), images, train=False))()
+      >>> layer_outputs(model, variables, images, ["stage2"])["stage2"].shape
+      (2, 4, 4, 8)
+    """
     check_layers(layers, layer_shapes(model, variables, images))
-    outputs = jax.jit(lambda v, x: run_tapped(model, v, x, lambda name, _: name in layers)[1])(
-        variables, images
-    )
+
+    @jax.jit
+    def run(variables: Variables, images: Images) -> dict[str, Array]:
+        _, outputs = run_tapped(model, variables, images, lambda name, _: name in layers)
+        return outputs
+
+    outputs = run(variables, images)
     return {name: outputs[name] for name in layers}
 
 
-def sown(model: nn.Module, variables: Any, images: Any, kinds: Collection[str]) -> dict[tuple[str, str], Any]:
-    """What jaxgate's layers put in "intermediates", by (layer, kind), as float32."""
+def sown(
+    model: nn.Module, variables: Variables, images: Images, kinds: Collection[str]
+) -> dict[tuple[str, str], PyTree]:
+    """Collects what layers record in the collection "intermediates", in evaluation mode.
+
+    Args:
+      model: A model whose `__call__(x, *, train)` returns logits.
+      variables: The model's variables.
+      images: The normalised images.
+      kinds: The names under which the values were recorded, such as "channel_gate".
+
+    Returns:
+      What each layer recorded at its first call, in float32, by the layer's name and the kind.
+    """
     _, state = model.apply(variables, images, train=False, mutable=["intermediates"])
-    return {
-        ("/".join(path[:-1]), path[-1]): jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), calls[0])
-        for path, calls in traverse_util.flatten_dict(state.get("intermediates", {})).items()
-        if path[-1] in kinds
-    }
+    recorded = traverse_util.flatten_dict(state.get("intermediates", {}))
+    found = {}
+    for (*layer_path, kind), by_call in recorded.items():
+        if kind in kinds:
+            layer = "/".join(layer_path)
+            found[layer, kind] = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), by_call[0])
+    return found
