@@ -1,8 +1,8 @@
 """Data sources, splits and augmentation."""
 
 from jaxgate import _released
-from jaxgate.data.dataset import Dataset, Preprocessing, Split
+from jaxgate.data.dataset import Dataset, Preprocessing, Split, SplitDescription
 from jaxgate.data.loading import load_dataset, load_labelled
 
-__all__ = ["Dataset", "Preprocessing", "Split", "load_dataset", "load_labelled"]
+__all__ = ["Dataset", "Preprocessing", "Split", "SplitDescription", "load_dataset", "load_labelled"]
 __path__.append(_released.folder_of(__name__))

@@ -1,20 +1,39 @@
 """Data as the trainer sees it: three splits of one image shape."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
-from typing import Any
+from typing import TYPE_CHECKING, TypedDict, TypeVar
 
 import numpy as np
+from jaxtyping import Float32, Shaped
 
 from jaxgate.config import Section
 from jaxgate.data.decoding import LazyImages
+from jaxgate.data.source import Images, Indices, Labels
+
+if TYPE_CHECKING:
+    import jax
 
 NO_LABEL = -1  # an image that carries no loss and is not counted
+_IMAGES_HASHED_AT_ONCE = 1024
+
+_Array = TypeVar("_Array", np.ndarray, "jax.Array")
 
 
 class Preprocessing(Section):
-    """All that is needed to feed a trained network and to read its answer."""
+    """All that is needed to feed a trained network and to read its answer.
+
+    Attributes:
+      image_shape: The height, width and channels of the network's input.
+      mean: What is subtracted from pixels / 255. There is one value, or one for each channel.
+      std: What the result is then divided by. There is one value, or one for each channel.
+      crop_fraction: The share of each side that is kept when an image is resized.
+      class_names: The name of each class, in label order.
+    """
 
     image_shape: tuple[int, int, int]
     mean: tuple[float, ...]
@@ -22,63 +41,145 @@ class Preprocessing(Section):
     crop_fraction: float = 1.0
     class_names: tuple[str, ...]
 
-    def normalise(self, images: Any) -> Any:
-        """NumPy or JAX images, uint8 or floats on the same scale as pixels / 255, as the network's input."""
-        scaled = images.astype(np.float32) / np.float32(255 if images.dtype == np.uint8 else 1)
-        mean, std = (np.array(values, np.float32, ndmin=images.ndim) for values in (self.mean, self.std))
+    def normalise(
+        self, images: Shaped[_Array, "*batch height width channels"]
+    ) -> Float32[_Array, "*batch height width channels"]:
+        """Turns images into the network's input.
+
+        Args:
+          images: NumPy or JAX images, as uint8 or as floats on the scale of pixels / 255.
+
+        Returns:
+          The standardised images, in the same kind of array.
+
+        Example:
+          >>> grey = Preprocessing(image_shape=(1, 2, 1), mean=(0.5,), std=(0.5,), class_names=("a", "b"))
+          >>> grey.normalise(np.array([[[0], [255]]], np.uint8)).tolist()
+          [[[-1.0], [1.0]]]
+        """
+        white = 255 if images.dtype == np.uint8 else 1
+        scaled = images.astype(np.float32) / np.float32(white)
+        mean = np.array(self.mean, np.float32, ndmin=images.ndim)
+        std = np.array(self.std, np.float32, ndmin=images.ndim)
         return (scaled - mean) / std
+
+
+class SplitDescription(TypedDict):
+    """What a run records about one split.
+
+    Attributes:
+      examples: The number of images.
+      fingerprint: The split's `Split.fingerprint`.
+    """
+
+    examples: int
+    fingerprint: str
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Some rows of an image store, which is often memory-mapped and shared with another split."""
+    """Some rows of an image store, with their labels.
 
-    store: np.ndarray | LazyImages
-    rows: np.ndarray
-    labels: np.ndarray
+    Attributes:
+      store: The images. They are often memory-mapped, and shared with another split.
+      rows: The row of the store that holds each example.
+      labels: The class number of each example, or `NO_LABEL`.
+    """
+
+    store: Images | LazyImages
+    rows: Indices
+    labels: Labels
 
     @classmethod
-    def whole(cls, store: np.ndarray | LazyImages, labels: np.ndarray) -> "Split":
+    def whole(cls, store: Images | LazyImages, labels: Labels) -> Split:
+        """Makes a split of all the images in a store.
+
+        Args:
+          store: The images.
+          labels: The class number of each image.
+
+        Returns:
+          A split in the store's order.
+        """
         return cls(store, np.arange(len(labels)), np.asarray(labels, np.int32))
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def images(self, indices: Any = slice(None)) -> np.ndarray:
+    def images(self, indices: Indices | Sequence[int] | slice = slice(None)) -> Images:
+        """Reads images into memory.
+
+        Args:
+          indices: Positions in this split. The default is all of them.
+
+        Returns:
+          The images, not yet normalised.
+        """
         return np.asarray(self.store[self.rows[indices]])
 
-    def subset(self, indices: np.ndarray) -> "Split":
+    def subset(self, indices: Indices) -> Split:
+        """Selects some examples, without copying any image.
+
+        Args:
+          indices: Positions in this split.
+
+        Returns:
+          A split of those examples, in that order.
+        """
         return Split(self.store, self.rows[indices], self.labels[indices])
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the pixels and labels. Streamed files count by name and size."""
-        content = sha256(self.labels.astype("<i4").tobytes() + str(self.store.shape[1:]).encode())
+        content = sha256(self.labels.astype("<i4").tobytes())
+        content.update(str(self.store.shape[1:]).encode())
         if isinstance(self.store, LazyImages):
-            content.update(self.store.encoded.identity.encode() + self.rows.astype("<i8").tobytes())
+            content.update(self.store.encoded.identity.encode())
+            content.update(self.rows.astype("<i8").tobytes())
         else:
-            for start in range(0, len(self), 1024):
-                content.update(self.images(slice(start, start + 1024)).tobytes())
+            for start in range(0, len(self), _IMAGES_HASHED_AT_ONCE):
+                chunk = self.images(slice(start, start + _IMAGES_HASHED_AT_ONCE))
+                content.update(chunk.tobytes())
         return content.hexdigest()[:16]
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """The splits of one source, with the way to prepare their images.
+
+    Attributes:
+      train: The examples to train on.
+      validation: The examples that choose checkpoints and settings, if any are held out.
+      test: The examples whose score is reported. It is None after `without_test`.
+      preprocessing: The image shape, the normalisation and the class names.
+      foreign: Images from `data.mix_source`, which join training batches and carry no loss.
+    """
+
     train: Split
     validation: Split | None
     test: Split | None
     preprocessing: Preprocessing
-    foreign: Split | None = None  # images that join training batches and carry no loss
+    foreign: Split | None = None
 
     @property
     def num_classes(self) -> int:
+        """The number of classes."""
         return len(self.preprocessing.class_names)
 
-    def without_test(self) -> "Dataset":
+    def without_test(self) -> Dataset:
+        """Hides the test split, so that tuning cannot see it.
+
+        Returns:
+          The same dataset, with `test` set to None.
+        """
         return replace(self, test=None)
 
-    def describe(self) -> dict[str, Any]:
-        """What a resumed run must find unchanged."""
+    def describe(self) -> dict[str, SplitDescription]:
+        """Describes what a resumed run must find unchanged.
+
+        Returns:
+          The size and fingerprint of each split that exists, under its attribute's name.
+        """
         splits = {
             "train": self.train,
             "validation": self.validation,
@@ -86,7 +187,7 @@ class Dataset:
             "foreign": self.foreign,
         }
         return {
-            name: {"examples": len(split), "fingerprint": split.fingerprint}
+            name: SplitDescription(examples=len(split), fingerprint=split.fingerprint)
             for name, split in splits.items()
             if split is not None
         }

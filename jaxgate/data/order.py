@@ -1,20 +1,49 @@
 """Which examples make each batch. It depends on the seed and the step, and on nothing else."""
 
 import numpy as np
+from jaxtyping import Int32
 
 
 class BatchOrder:
-    """A fresh shuffle for each epoch. Examples that do not fill a last batch sit that epoch out."""
+    """A fresh shuffle for each epoch. The last, incomplete batch of each epoch is dropped.
+
+    Args:
+      examples: The number of examples.
+      batch_size: The number of examples in a batch.
+      seed: The run's seed.
+      stream: A number that gives the same seed another, independent order.
+    """
 
     def __init__(self, examples: int, batch_size: int, seed: int, stream: int = 0) -> None:
-        self._examples, self._batch_size, self._key = examples, batch_size, (seed, stream)
+        self._examples = examples
+        self._batch_size = batch_size
+        self._seed = seed
+        self._stream = stream
         self._shuffles: dict[int, np.ndarray] = {}
 
-    def at(self, step: int) -> np.ndarray:
-        epoch, index = divmod(step, self._examples // self._batch_size)
+    def _shuffle(self, epoch: int) -> Int32[np.ndarray, " examples"]:
         shuffle = self._shuffles.get(epoch)
         if shuffle is None:
-            shuffle = np.random.RandomState([*self._key, epoch]).permutation(self._examples).astype(np.int32)
+            random = np.random.RandomState([self._seed, self._stream, epoch])
+            shuffle = random.permutation(self._examples).astype(np.int32)
+            kept = {epoch: shuffle}
             # Prefetching threads straddle the end of an epoch, so the one before is kept.
-            self._shuffles = {epoch: shuffle} | {e: s for e, s in self._shuffles.items() if e == epoch - 1}
-        return shuffle[index * self._batch_size : (index + 1) * self._batch_size]
+            previous = self._shuffles.get(epoch - 1)
+            if previous is not None:
+                kept[epoch - 1] = previous
+            self._shuffles = kept
+        return shuffle
+
+    def at(self, step: int) -> Int32[np.ndarray, " batch"]:
+        """Chooses the examples of one batch.
+
+        Args:
+          step: The number of steps since training began.
+
+        Returns:
+          The positions of the batch's examples.
+        """
+        steps_per_epoch = self._examples // self._batch_size
+        epoch, batch = divmod(step, steps_per_epoch)
+        start = batch * self._batch_size
+        return self._shuffle(epoch)[start : start + self._batch_size]

@@ -3,8 +3,6 @@
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from jaxgate.config import DataConfig
@@ -27,30 +25,52 @@ _DAMAGE = (
 
 
 class _Unlabelled(InputError):
-    pass
+    """A folder has neither data files nor class folders."""
+
+
+def _is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def _read_by_file_names(
+    path: Path, folder: Path, entries: list[Path], limit: float, stream: bool
+) -> Source | None:
+    """Reads the formats that their file names give away. One file also stands for those beside it."""
+    names = [entry.name for entry in entries] if path.is_dir() else [path.name]
+    if any(map(tfds.is_prepared, names)):
+        return tfds.read_prepared(folder)
+    if any(map(cifar.is_batch, names)):
+        return cifar.read(entries)
+    if any(map(idx.describe, names)):
+        return idx.read(entries, limit)
+    if any(map(svhn.is_split, names)):
+        return svhn.read(entries, limit)
+    if any(map(parquet.is_table, names)):
+        return parquet.read(path, limit, stream)
+    return None
+
+
+def _wrapped_entry(entries: list[Path], subfolders: list[Path]) -> Path | None:
+    """The one subfolder, archive or .npz file that a folder may be only a wrapper for."""
+    candidates = subfolders or [entry for entry in entries if archives.is_archive(entry) or _is_npz(entry)]
+    if len(candidates) == 1 and candidates[0].name.lower() not in SPLIT_NAMES:
+        return candidates[0]
+    return None
 
 
 def _read_path(path: Path, config: DataConfig, wrappers: int = 0) -> Source:
     if wrappers > _MAX_WRAPPERS:
         raise InputError(f"{config.source} is wrapped in more than {_MAX_WRAPPERS} folders or archives")
     limit = config.max_unpacked_gb * 1e9
-    if path.is_file() and path.suffix.lower() == ".npz":
+    if path.is_file() and _is_npz(path):
         return arrays.read_npz(path, config.layout, limit)
     if path.is_file() and archives.is_archive(path):
         return _read_path(archives.unpack(path, limit), config, wrappers + 1)
 
     folder = path if path.is_dir() else path.parent
     entries = sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
-    readers: list[tuple[Callable[[str], object], Callable[[], Source]]] = [
-        (tfds.is_prepared, partial(tfds.read_prepared, folder)),
-        (cifar.is_batch, partial(cifar.read, entries)),
-        (idx.describe, partial(idx.read, entries, limit)),
-        (svhn.is_split, partial(svhn.read, entries, limit)),
-        (parquet.is_table, partial(parquet.read, path, limit, config.stream)),
-    ]
-    for recognises, read in readers:
-        if any(recognises(entry.name) for entry in (entries if path.is_dir() else [path])):
-            return read()
+    if source := _read_by_file_names(path, folder, entries, limit, config.stream):
+        return source
     if path.is_file():
         raise InputError(f"{path} is not a kind of data that jaxgate reads: {_KINDS}")
 
@@ -59,30 +79,43 @@ def _read_path(path: Path, config: DataConfig, wrappers: int = 0) -> Source:
         return parquet.read(path, limit, config.stream)
     if versions := tfds.prepared_versions(path):
         return tfds.read_prepared(versions[-1])
-    inner = subfolders or [e for e in entries if archives.is_archive(e) or e.suffix.lower() == ".npz"]
-    if len(inner) == 1 and inner[0].name.lower() not in SPLIT_NAMES:
+    if inner := _wrapped_entry(entries, subfolders):
         try:
-            return _read_path(inner[0], config, wrappers + 1)
+            return _read_path(inner, config, wrappers + 1)
         except _Unlabelled:
-            if not (subfolders and folders.image_files(inner[0])):  # else it is a class, and no wrapper
+            is_class_folder = inner.is_dir() and folders.image_files(inner)
+            if not is_class_folder:
                 raise
     if not subfolders:
         raise _Unlabelled(f"{path} holds no labelled data. Expected two or more {_KINDS}")
     return folders.read(path)
 
 
+def _read_name_or_path(config: DataConfig) -> Source:
+    if config.source == "digits":
+        return arrays.read_digits()
+    if config.source.startswith("tfds:"):
+        return tfds.read_named(config.source.removeprefix("tfds:"))
+    path = Path(config.source).expanduser()
+    if not config.source or not path.exists():
+        raise InputError(f"the data source {config.source!r} does not exist; use digits, tfds:NAME or a path")
+    return _read_path(path.absolute(), config)
+
+
 def read_source(config: DataConfig) -> Source:
+    """Recognises the format of `config.source`, and reads it.
+
+    Args:
+      config: The data settings. The source is "digits", "tfds:NAME", or a file or folder.
+
+    Returns:
+      The splits as the files hold them. There is at least one, and none is empty.
+
+    Raises:
+      InputError: The source is missing, damaged, too large, or of no known format.
+    """
     try:
-        if config.source == "digits":
-            source = arrays.read_digits()
-        elif config.source.startswith("tfds:"):
-            source = tfds.read_named(config.source.removeprefix("tfds:"))
-        elif config.source and Path(config.source).expanduser().exists():
-            source = _read_path(Path(config.source).expanduser().absolute(), config)
-        else:
-            raise InputError(
-                f"the data source {config.source!r} does not exist; use digits, tfds:NAME or a path"
-            )
+        source = _read_name_or_path(config)
     except InputError:
         raise
     except _DAMAGE as error:

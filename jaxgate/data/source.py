@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeAlias
 
 import numpy as np
+from jaxtyping import Integer, Shaped
 
 from jaxgate._io.storage import digest
 from jaxgate.errors import InputError
@@ -21,16 +22,33 @@ SPLIT_NAMES = {
     "testing": "test",
 }
 
+Images: TypeAlias = Shaped[np.ndarray, "count height width channels"]
+"""Decoded images: uint8 pixels, or float32 on the scale of pixels / 255."""
+
+Labels: TypeAlias = Integer[np.ndarray, " count"]
+"""The class number of each image."""
+
+Indices: TypeAlias = Integer[np.ndarray, " chosen"]
+"""Positions in a list of images."""
+
 
 @dataclass(frozen=True)
 class Encoded:
-    """Image files, or their bytes, that are decoded on demand."""
+    """Image files, or their bytes, that are decoded on demand.
+
+    Attributes:
+      count: The number of images.
+      read: A function from a row to that image's file or bytes.
+      name: A function from a row to what error messages call that image.
+      signature: A hash that changes whenever a file does. It is the key of the decoded cache.
+      identity: A hash that stays the same when the files are moved.
+    """
 
     count: int
     read: Callable[[int], Path | IO[bytes]]
     name: Callable[[int], str]
-    signature: str  # changes whenever a file does; the key of the decoded cache
-    identity: str  # stays the same when the files are moved
+    signature: str
+    identity: str
 
     def __len__(self) -> int:
         return self.count
@@ -38,28 +56,82 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Part:
-    images: np.ndarray | Encoded
-    labels: np.ndarray
+    """One split as the files hold it, before any resizing or holding out.
+
+    Attributes:
+      images: The images, decoded or not.
+      labels: One label for each image. A reader may hold names here until it has numbered them.
+    """
+
+    images: Images | Encoded
+    labels: Shaped[np.ndarray, " count"]
 
 
 @dataclass(frozen=True)
 class Source:
-    parts: dict[str, Part]  # by "train", "validation" and "test"
+    """All that a reader found.
+
+    Attributes:
+      parts: The splits that exist, under "train", "validation" and "test".
+      class_names: The name of each class in label order, or None if the files only number them.
+    """
+
+    parts: dict[str, Part]
     class_names: tuple[str, ...] | None = None
 
 
+def main_part_name(parts: dict[str, Part]) -> str:
+    """Chooses the split that stands for a whole source, and so defines its classes.
+
+    Args:
+      parts: At least one split, by name.
+
+    Returns:
+      The name "train" if there is such a split, and otherwise the first name.
+    """
+    return "train" if "train" in parts else next(iter(parts))
+
+
 def describe_files(files: Iterable[Path]) -> tuple[str, str]:
-    """The signature and the identity of some files."""
+    """Hashes the names, sizes and times of some files, without reading them.
+
+    Args:
+      files: The files, in a fixed order.
+
+    Returns:
+      Their signature and their identity, as `Encoded` defines them.
+    """
     stats = [(file, file.stat()) for file in files]
-    signature = digest([(str(f), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for f, s in stats])
-    return signature, digest([(f.name, s.st_size) for f, s in stats])
+    signature = digest(
+        [(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
+    )
+    identity = digest([(file.name, stat.st_size) for file, stat in stats])
+    return signature, identity
 
 
 def is_hidden(name: str) -> bool:
+    """Recognises the files and folders that operating systems and editors leave among data.
+
+    Args:
+      name: The last part of a path.
+
+    Returns:
+      True if readers should skip it.
+    """
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
 def check_size(what: object, size: float, limit: float) -> None:
+    """Refuses data that would unpack to more than the limit.
+
+    Args:
+      what: The file or source to name in the message.
+      size: Its unpacked size in bytes.
+      limit: The most bytes allowed.
+
+    Raises:
+      InputError: The size is over the limit.
+    """
     if size > limit:
         raise InputError(
             f"{what} unpacks to more than the limit of {limit / 1e9:g} GB; raise data.max_unpacked_gb, "
@@ -68,5 +140,12 @@ def check_size(what: object, size: float, limit: float) -> None:
 
 
 def without_unlabelled(parts: dict[str, Part]) -> dict[str, Part]:
-    """Benchmarks often publish a test split whose labels are all -1."""
+    """Drops splits whose labels are all negative, as benchmarks often publish their test split.
+
+    Args:
+      parts: The splits, by name.
+
+    Returns:
+      The training split, and each other split that has a label.
+    """
     return {name: part for name, part in parts.items() if name == "train" or (part.labels >= 0).any()}
