@@ -43,7 +43,9 @@ def test_every_kind_of_image_joins_an_rgb_set(tmp_path, name, image, expected):
 
 @pytest.mark.parametrize("suffix", ["png", "tiff", "webp"])
 def test_exif_rotation(tmp_path, suffix):
-    upright, exif, path = pixels(1)[0, :5], Image.Exif(), tmp_path / f"turned.{suffix}"
+    upright = pixels(1)[0, :5]
+    path = tmp_path / f"turned.{suffix}"
+    exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(upright)).save(path, exif=exif, lossless=True)
     assert images.read_shape(path, "") == (5, 8, 3)

@@ -31,9 +31,15 @@ def cifar_sample(fixtures):
     found = {name: [] for name in NAMES}
     with tarfile.open(fixtures / "data" / "cifar10-test.tar.gz", "r|gz") as archive:
         for member in archive:
-            if member.isfile() and len(images := found[Path(member.name).parent.name]) < 5:
-                images.append(np.asarray(Image.open(io.BytesIO(archive.extractfile(member).read()))))
-    images, labels = np.array(list(found.values())).swapaxes(0, 1).reshape(50, 32, 32, 3), np.arange(50) % 10
+            if not member.isfile():
+                continue
+            of_class = found[Path(member.name).parent.name]
+            if len(of_class) < 5:
+                png = io.BytesIO(archive.extractfile(member).read())
+                of_class.append(np.asarray(Image.open(png)))
+    by_class = np.array(list(found.values()))
+    images = by_class.swapaxes(0, 1).reshape(50, 32, 32, 3)  # the classes take turns
+    labels = np.arange(50) % 10
     return {"train": (images[:40], labels[:40]), "test": (images[40:], labels[40:])}
 
 

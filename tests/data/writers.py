@@ -25,11 +25,10 @@ def folders(root, splits):
 
 
 def npz(root, splits):
-    arrays = {
-        f"{axis}_{split}": value
-        for split, pair in splits.items()
-        for axis, value in zip("xy", pair, strict=True)
-    }
+    arrays = {}
+    for split, (images, labels) in splits.items():
+        arrays[f"x_{split}"] = images
+        arrays[f"y_{split}"] = labels
     np.savez(root / "data.npz", **arrays)
     return root / "data.npz"
 
@@ -40,8 +39,9 @@ def _planes(images):
 
 def _batches(splits):
     yield "test_batch", *splits["test"]
-    for number, parts in enumerate(zip(*(np.array_split(a, 5) for a in splits["train"]), strict=True), 1):
-        yield f"data_batch_{number}", *parts
+    images, labels = splits["train"]
+    for number, rows in enumerate(np.array_split(np.arange(len(labels)), 5), 1):
+        yield f"data_batch_{number}", images[rows], labels[rows]
 
 
 def _python2_pickle(images, labels):
@@ -182,10 +182,8 @@ def _to_tfrecord(folder):
     from tensorboardX.record_writer import RecordWriter
 
     for shard in list(folder.glob("*.array_record-*")):
-        source, writer = (
-            ArrayRecordDataSource([str(shard)]),
-            RecordWriter(str(shard).replace(".array_record", ".tfrecord")),
-        )
+        source = ArrayRecordDataSource([str(shard)])
+        writer = RecordWriter(str(shard).replace(".array_record", ".tfrecord"))
         for index in range(len(source)):
             writer.write(source[index])
         writer.close()

@@ -2,44 +2,55 @@
 
 import pickle
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias, TypedDict, cast
 
 import numpy as np
+from jaxtyping import UInt8
 
 from jaxgate.config.files import read_text
-from jaxgate.data.source import Part, Source
+from jaxgate.data.source import Labels, Part, Source
 from jaxgate.errors import InputError
 
 _PIXELS = 3 * 32 * 32
+_NUMPY_CONSTRUCTORS = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
+_SPLIT_FILES = {"train": r"(data_batch_\d+|train)(\.bin)?", "test": r"test(_batch)?(\.bin)?"}
+
+_FlatImages: TypeAlias = UInt8[np.ndarray, "count 3072"]  # the red plane, then green, then blue
 
 
 class _Inert:
     """Stands in for NumPy's constructors: it keeps what it is given and does nothing."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         self.contents = arguments
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: tuple[object, ...]) -> None:
         self.contents = state
 
-    def pixels(self) -> np.ndarray:
+    def pixels(self) -> _FlatImages:
         raw = next(item for item in self.contents if isinstance(item, bytes | bytearray))
         flat = np.frombuffer(raw, np.uint8)
         by_column = any(item is True or item == "F" for item in self.contents)
         return flat.reshape(-1, _PIXELS, order="F" if by_column else "C")
 
 
+class _Pickled(TypedDict, total=False):
+    """The entries that are read from a pickled batch, or from the pickle of class names."""
+
+    data: _Inert
+    labels: list[int]
+    fine_labels: list[int]
+    label_names: list[bytes | str]
+    fine_label_names: list[bytes | str]
+
+
 class _DataOnly(pickle.Unpickler):
     """Builds containers, numbers and bytes. It imports nothing that the file names."""
 
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "numpy" and name in (
-            "_reconstruct",
-            "_frombuffer",
-            "ndarray",
-            "dtype",
-        ):
+    def find_class(self, module: str, name: str) -> Callable[..., object]:
+        if module.partition(".")[0] == "numpy" and name in _NUMPY_CONSTRUCTORS:
             return _Inert
         if (module, name) == ("_codecs", "encode"):  # how Python 3 writes bytes in old protocols
             return lambda text, _: text.encode("latin-1")
@@ -50,52 +61,85 @@ def _text(value: bytes | str) -> str:
     return value.decode() if isinstance(value, bytes) else value
 
 
-def _unpickle(path: Path) -> dict[str, Any]:
+def _unpickle(path: Path) -> _Pickled:
     try:
         with path.open("rb") as file:
-            return {_text(key): value for key, value in _DataOnly(file, encoding="bytes").load().items()}
+            content = _DataOnly(file, encoding="bytes").load()
+        return cast(_Pickled, {_text(key): value for key, value in content.items()})
     except Exception as error:
         raise InputError(f"{path} is not a CIFAR batch: {error}") from error
 
 
 def is_batch(name: str) -> bool:
+    """Recognises the files of CIFAR-10 and CIFAR-100.
+
+    Args:
+      name: A file's name.
+
+    Returns:
+      True if the name shows that its folder holds CIFAR.
+    """
     return bool(re.fullmatch(r"(data_batch_\d+|test_batch)(\.bin)?|(train|test)\.bin|meta", name))
 
 
-def _read_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    if path.suffix == ".bin":
-        header = 1 if "batch" in path.name else 2  # CIFAR-100 puts a coarse label before the fine one
-        flat = np.fromfile(path, np.uint8)
-        if flat.size % (header + _PIXELS):
-            raise InputError(f"{path} is cut short: its size is no multiple of {header + _PIXELS} bytes")
-        records = flat.reshape(-1, header + _PIXELS)
-        return records[:, header:], records[:, header - 1].astype(np.int64)
+def _read_binary_batch(path: Path) -> tuple[_FlatImages, Labels]:
+    header = 1 if "batch" in path.name else 2  # CIFAR-100 puts a coarse label before the fine one
+    record_size = header + _PIXELS
+    flat = np.fromfile(path, np.uint8)
+    if flat.size % record_size:
+        raise InputError(f"{path} is cut short: its size is no multiple of {record_size} bytes")
+    records = flat.reshape(-1, record_size)
+    return records[:, header:], records[:, header - 1].astype(np.int64)
+
+
+def _read_pickled_batch(path: Path) -> tuple[_FlatImages, Labels]:
     batch = _unpickle(path)
     try:
-        return batch["data"].pixels(), np.array(batch.get("fine_labels") or batch["labels"], np.int64)
+        labels = batch.get("fine_labels") or batch["labels"]
+        return batch["data"].pixels(), np.array(labels, np.int64)
     except (KeyError, AttributeError, StopIteration, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a CIFAR batch: it needs 'data' and a list of 'labels'") from error
+
+
+def _read_part(paths: list[Path]) -> Part:
+    binary = [path for path in paths if path.suffix == ".bin"]
+    if binary:  # a folder may hold both layouts, and only one is read
+        batches = [_read_binary_batch(path) for path in binary]
+    else:
+        batches = [_read_pickled_batch(path) for path in paths]
+    flat = np.concatenate([pixels for pixels, _ in batches])
+    labels = np.concatenate([labels for _, labels in batches])
+    images = flat.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+    return Part(np.ascontiguousarray(images), labels)
 
 
 def _class_names(files: dict[str, Path]) -> tuple[str, ...] | None:
     for name in ("batches.meta.txt", "fine_label_names.txt"):
         if name in files:
             return tuple(line.strip() for line in read_text(files[name]).splitlines() if line.strip())
-    for name, key in (("batches.meta", "label_names"), ("meta", "fine_label_names")):
-        if name in files:
-            return tuple(map(_text, _unpickle(files[name])[key]))
+    if "batches.meta" in files:
+        return tuple(map(_text, _unpickle(files["batches.meta"])["label_names"]))
+    if "meta" in files:
+        return tuple(map(_text, _unpickle(files["meta"])["fine_label_names"]))
     return None
 
 
 def read(entries: list[Path]) -> Source:
+    """Reads a folder of CIFAR batches. CIFAR-100 gives its fine labels.
+
+    Args:
+      entries: The folder's content, sorted.
+
+    Returns:
+      The training and test splits that are there, with class names if a file gives them.
+
+    Raises:
+      InputError: A batch is damaged, or is a pickle that refers to code.
+    """
     files = {entry.name: entry for entry in entries if entry.is_file()}
     parts = {}
-    for split, pattern in (("train", r"(data_batch_\d+|train)(\.bin)?"), ("test", r"test(_batch)?(\.bin)?")):
+    for split, pattern in _SPLIT_FILES.items():
         paths = [path for name, path in files.items() if re.fullmatch(pattern, name)]
-        paths = [path for path in paths if path.suffix == ".bin"] or paths  # never both layouts at once
         if paths:
-            pixels, labels = (np.concatenate(column) for column in zip(*map(_read_batch, paths), strict=True))
-            parts[split] = Part(
-                np.ascontiguousarray(pixels.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)), labels
-            )
+            parts[split] = _read_part(paths)
     return Source(parts, _class_names(files))

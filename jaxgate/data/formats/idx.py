@@ -7,26 +7,41 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import UInt8
 
 from jaxgate.data.source import Part, Source, check_size
 from jaxgate.errors import InputError
 
+_GZIP_MAGIC = b"\x1f\x8b"
+_IDX_OF_BYTES = b"\0\0\x08"  # the next byte is the number of axes
+
 
 def describe(name: str) -> tuple[str, str] | None:
-    """The split, and "images" or "labels"."""
+    """Recognises an IDX file, and says what it holds.
+
+    Args:
+      name: A file's name.
+
+    Returns:
+      The split, and "images" or "labels". It is None if this is not the name of an IDX file.
+    """
     match = re.search(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$", name.lower())
-    return ("train" if match[1] == "train" else "test", match[2]) if match else None
+    if not match:
+        return None
+    split = "train" if match[1] == "train" else "test"
+    return split, match[2]
 
 
-def _read_array(path: Path, rank: int, limit: float) -> np.ndarray:
+def _read_array(path: Path, rank: int, limit: float) -> UInt8[np.ndarray, "count ..."]:
     if path.is_dir():  # some unzippers wrap each file in a folder of its name
         path = next((entry for entry in path.iterdir() if describe(entry.name)), path)
     try:
         with path.open("rb") as raw:
             # By content: browsers often unzip a download and keep its name.
-            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
+            file = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
             magic = file.read(4)
-            if magic[:3] != b"\0\0\x08" or magic[3:] not in (bytes([rank]), b"\4"):
+            allowed_ranks = (bytes([rank]), bytes([4]))  # colour images have a fourth axis
+            if magic[:3] != _IDX_OF_BYTES or magic[3:] not in allowed_ranks:
                 raise ValueError("it does not begin as an IDX file of bytes does")
             shape = np.frombuffer(file.read(4 * magic[3]), ">u4").tolist()
             check_size(path, math.prod(shape), limit)
@@ -38,10 +53,27 @@ def _read_array(path: Path, rank: int, limit: float) -> np.ndarray:
 
 
 def read(entries: list[Path], limit: float) -> Source:
-    found = [(entry, role) for entry in entries if (role := describe(entry.name))]
-    if len({re.split("train|t10k|test", entry.name.lower())[0] for entry, _ in found}) > 1:
+    """Reads a folder of IDX files.
+
+    Args:
+      entries: The folder's content, sorted.
+      limit: The most bytes that the data may unpack to.
+
+    Returns:
+      The training and test splits that are there.
+
+    Raises:
+      InputError: A file is missing, damaged or too large, or the folder holds several datasets.
+    """
+    files = {}
+    datasets = set()
+    for entry in entries:
+        if role := describe(entry.name):
+            files[role] = entry
+            prefix = re.split("train|t10k|test", entry.name.lower())[0]  # such as "emnist-digits-"
+            datasets.add(prefix)
+    if len(datasets) > 1:
         raise InputError(f"{entries[0].parent} holds the IDX files of several datasets; keep one to a folder")
-    files = {kind: entry for entry, kind in found}
     parts = {}
     for split in {split for split, _ in files}:
         for kind in ("images", "labels"):

@@ -5,24 +5,30 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Int64
 
 from jaxgate.data.cache import cached_array
 from jaxgate.errors import InputError
 
 # A TFRecord is a run of: length (8 bytes), its checksum (4), the record, its checksum (4).
-_HEADER, _FOOTER = 12, 4
+_HEADER = 12
+_FOOTER = 4
 
 RecordReader = tuple[int, Callable[[int], bytes]]
+"""The number of records, and a function from a row to that record."""
 
 
-def _tfrecord_index(files: list[Path]) -> np.ndarray:
+def _tfrecord_index(files: list[Path]) -> Int64[np.ndarray, "records 3"]:
+    """The shard, the start and the length of each record."""
     index = []
     for shard, path in enumerate(files):
-        position, size = 0, path.stat().st_size
+        position = 0
+        size = path.stat().st_size
         with path.open("rb") as file:
             while position < size:
                 file.seek(position)
-                (length,) = struct.unpack("<Q", file.read(8).ljust(8, b"\xff"))
+                length_bytes = file.read(8).ljust(8, b"\xff")  # if cut short, it points past the end
+                (length,) = struct.unpack("<Q", length_bytes)
                 index.append((shard, position + _HEADER, length))
                 position += _HEADER + length + _FOOTER
         if position != size:
@@ -31,6 +37,18 @@ def _tfrecord_index(files: list[Path]) -> np.ndarray:
 
 
 def open_tfrecords(files: list[Path], signature: str) -> RecordReader:
+    """Opens TFRecord shards, and keeps an index of their records in the cache.
+
+    Args:
+      files: The shards, in order.
+      signature: A hash that changes whenever a shard does.
+
+    Returns:
+      The number of records, and a function that reads one.
+
+    Raises:
+      InputError: A shard is damaged or cut short.
+    """
     index = cached_array(["tfrecord index", signature], lambda: _tfrecord_index(files))
 
     def read(row: int) -> bytes:
@@ -43,6 +61,17 @@ def open_tfrecords(files: list[Path], signature: str) -> RecordReader:
 
 
 def open_array_records(files: list[Path]) -> RecordReader:
+    """Opens ArrayRecord shards.
+
+    Args:
+      files: The shards, in order.
+
+    Returns:
+      The number of records, and a function that reads one.
+
+    Raises:
+      InputError: A shard cannot be read.
+    """
     from array_record.python.array_record_data_source import ArrayRecordDataSource
 
     try:

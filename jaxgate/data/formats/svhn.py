@@ -10,6 +10,14 @@ from jaxgate.errors import InputError
 
 
 def is_split(name: str) -> bool:
+    """Recognises SVHN's files.
+
+    Args:
+      name: A file's name.
+
+    Returns:
+      True for the training file and the test file.
+    """
     return name.lower() in ("train_32x32.mat", "test_32x32.mat")
 
 
@@ -17,9 +25,11 @@ def _read_part(path: Path, limit: float) -> Part:
     from scipy import io  # slow to import
 
     try:
-        check_size(path, sum(math.prod(shape) for _, shape, _ in io.whosmat(path)), limit)
+        size = sum(math.prod(shape) for _, shape, _ in io.whosmat(path))
+        check_size(path, size, limit)
         content = io.loadmat(path, variable_names=("X", "y"))
-        images, labels = content["X"].transpose(3, 0, 1, 2), content["y"].ravel().astype(np.int64)
+        images = content["X"].transpose(3, 0, 1, 2)
+        labels = content["y"].ravel().astype(np.int64)
     except InputError:
         raise
     except Exception as error:
@@ -30,5 +40,21 @@ def _read_part(path: Path, limit: float) -> Part:
 
 
 def read(entries: list[Path], limit: float) -> Source:
-    files = [entry for entry in entries if is_split(entry.name)]
-    return Source({file.name.lower().partition("_")[0]: _read_part(file, limit) for file in files})
+    """Reads a folder of SVHN's MATLAB files.
+
+    Args:
+      entries: The folder's content, sorted.
+      limit: The most bytes that the data may unpack to.
+
+    Returns:
+      The training and test splits that are there. Each label is the digit itself.
+
+    Raises:
+      InputError: A file is damaged, too large, or not SVHN.
+    """
+    parts = {}
+    for entry in entries:
+        if is_split(entry.name):
+            split = entry.name.lower().removesuffix("_32x32.mat")
+            parts[split] = _read_part(entry, limit)
+    return Source(parts)

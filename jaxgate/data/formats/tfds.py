@@ -9,14 +9,19 @@ import urllib.request
 from concurrent.futures import Future
 from pathlib import Path
 from threading import Thread
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxgate.data.cache import cached_array
 from jaxgate.data.formats import records
-from jaxgate.data.source import SPLIT_NAMES, Encoded, Part, Source, describe_files, without_unlabelled
+from jaxgate.data.source import SPLIT_NAMES, Encoded, Labels, Part, Source, describe_files, without_unlabelled
 from jaxgate.errors import InputError
+
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder, DatasetInfo, SplitInfo
+    from tensorflow_datasets.proto.tf_feature_pb2 import Feature
 
 _ALIASES = {"svhn": "svhn_cropped", "imagenet": "imagenet2012", "fashion-mnist": "fashion_mnist"}
 _CONNECT_SECONDS = 8
@@ -26,7 +31,7 @@ _USE_LOCAL = (
 )
 
 
-def _library() -> Any:
+def _library() -> ModuleType:
     os.environ.setdefault("NO_GCE_CHECK", "true")
     import tensorflow_datasets  # slow to import
 
@@ -36,21 +41,40 @@ def _library() -> Any:
 
 
 def is_prepared(name: str) -> bool:
+    """Recognises the file that marks a prepared TFDS folder.
+
+    Args:
+      name: A file's name.
+
+    Returns:
+      True if the name shows that its folder is a prepared dataset.
+    """
     return name == "dataset_info.json"
 
 
 def prepared_versions(folder: Path) -> list[Path]:
-    """The prepared versions in a dataset's folder, oldest first."""
+    """Finds the prepared versions of a dataset.
+
+    Args:
+      folder: The dataset's folder, which holds folders such as `1.0.0`.
+
+    Returns:
+      The folder of each version, oldest first.
+    """
     found = [info.parent for info in folder.glob("*/dataset_info.json")]
     found = [path for path in found if re.fullmatch(r"\d+\.\d+\.\d+", path.name)]
     return sorted(found, key=lambda path: tuple(map(int, path.name.split("."))))
 
 
-def _feature_keys(info: Any) -> tuple[str, str]:
+def _feature_keys(info: "DatasetInfo") -> tuple[str, str]:
+    """The names of the image feature and the label feature."""
     features = _library().features
     images = [key for key, kind in info.features.items() if isinstance(kind, features.Image)]
     labels = [key for key, kind in info.features.items() if isinstance(kind, features.ClassLabel)]
-    for image, label in (info.supervised_keys or ("", ""))[:2], ("image", "label"):
+    candidates = [("image", "label")]
+    if info.supervised_keys:
+        candidates.insert(0, info.supervised_keys[:2])
+    for image, label in candidates:
         if image in images and label in labels:
             return image, label
     if len(images) != 1 or len(labels) != 1:
@@ -58,7 +82,7 @@ def _feature_keys(info: Any) -> tuple[str, str]:
     return images[0], labels[0]
 
 
-def _read_part(split: Any, image: str, label: str) -> Part:
+def _read_part(split: "SplitInfo", image: str, label: str) -> Part:
     from google.protobuf.message import DecodeError
     from tensorflow_datasets.proto import tf_example_pb2
 
@@ -74,7 +98,7 @@ def _read_part(split: Any, image: str, label: str) -> Part:
     def name(row: int) -> str:
         return f"in record {row} of {split.name} in {files[0].parent}"
 
-    def feature(row: int, key: str) -> Any:
+    def feature(row: int, key: str) -> "Feature":
         try:
             return tf_example_pb2.Example.FromString(read(row)).features.feature[key]
         except (DecodeError, RuntimeError) as error:
@@ -83,14 +107,25 @@ def _read_part(split: Any, image: str, label: str) -> Part:
     def read_image(row: int) -> io.BytesIO:
         return io.BytesIO(feature(row, image).bytes_list.value[0])
 
-    labels = cached_array(
-        ["labels", signature, label],
-        lambda: np.array([feature(row, label).int64_list.value[0] for row in range(count)], np.int64),
-    )
+    def read_labels() -> Labels:
+        return np.array([feature(row, label).int64_list.value[0] for row in range(count)], np.int64)
+
+    labels = cached_array(["labels", signature, label], read_labels)
     return Part(Encoded(count, read_image, name, signature, identity), labels)
 
 
 def read_prepared(folder: Path) -> Source:
+    """Reads the labels of a prepared dataset, and leaves the images to be decoded on demand.
+
+    Args:
+      folder: The folder that holds `dataset_info.json` and the shards.
+
+    Returns:
+      The splits that have labels, with their class names.
+
+    Raises:
+      InputError: The folder is damaged, or its examples are not one image and one label.
+    """
     try:
         info = _library().builder_from_directory(folder).info
     except Exception as error:
@@ -104,20 +139,33 @@ def read_prepared(folder: Path) -> Source:
     return Source(without_unlabelled(parts), tuple(info.features[label].names))
 
 
+def _download_problem(url: str) -> Exception | None:
+    try:
+        request = urllib.request.Request(url, method="HEAD")
+        urllib.request.urlopen(request, timeout=_CONNECT_SECONDS).close()
+    except urllib.error.HTTPError as error:
+        # Other codes prove nothing: some hosts refuse HEAD, or this client, and still serve TFDS.
+        if error.code == 404 or error.code >= 502:
+            return error
+    except Exception as error:
+        return error
+    return None
+
+
 def check_reachable(name: str, url: str) -> None:
-    """Fails within seconds where TFDS would retry for minutes."""
+    """Checks that a download can start. It fails within seconds, where TFDS would retry for minutes.
+
+    Args:
+      name: The dataset's name, for the message.
+      url: The address of one of its files.
+
+    Raises:
+      InputError: The host does not answer, is down, or does not have the file.
+    """
     outcome: Future[object] = Future()
 
     def ask() -> None:
-        try:
-            urllib.request.urlopen(
-                urllib.request.Request(url, method="HEAD"), timeout=_CONNECT_SECONDS
-            ).close()
-            outcome.set_result(None)
-        except urllib.error.HTTPError as error:  # some hosts refuse HEAD, or this client, and serve TFDS
-            outcome.set_result(error if error.code == 404 or error.code >= 502 else None)
-        except Exception as error:
-            outcome.set_result(error)
+        outcome.set_result(_download_problem(url))
 
     Thread(target=ask, daemon=True).start()  # a name look-up ignores the socket's time limit
     try:
@@ -132,7 +180,14 @@ def _has_tensorflow() -> bool:
     return importlib.util.find_spec("tensorflow") is not None
 
 
-def _prepare(builder: Any, name: str) -> None:
+def _will_download(builder: "DatasetBuilder") -> bool:
+    if not builder.url_infos or builder.MANUAL_DOWNLOAD_INSTRUCTIONS:
+        return False
+    downloads = Path(builder.data_dir_root) / "downloads"
+    return not any(downloads.rglob("*.INFO"))  # TFDS leaves one beside each finished download
+
+
+def _prepare(builder: "DatasetBuilder", name: str) -> None:
     bundled = type(builder).__module__.startswith("tensorflow_datasets.")
     needs_extra = (
         f"{name} is not in {builder.data_dir}, and preparing it needs TensorFlow: install jaxgate's "
@@ -140,21 +195,36 @@ def _prepare(builder: Any, name: str) -> None:
     )
     if bundled and not _has_tensorflow():
         raise InputError(needs_extra)
-    downloads = Path(builder.data_dir_root) / "downloads"
-    if builder.url_infos and not builder.MANUAL_DOWNLOAD_INSTRUCTIONS and not any(downloads.rglob("*.INFO")):
+    if _will_download(builder):
         check_reachable(name, next(iter(builder.url_infos)))
     try:
         config = _library().download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(download_config=config, file_format="array_record")
     except Exception as error:
-        missing = isinstance(error, ImportError) and "tensorflow" in str(error).lower()
-        raise InputError(
-            needs_extra if missing else f"cannot prepare {name}: {error}. {_USE_LOCAL}"
-        ) from error
+        if isinstance(error, ImportError) and "tensorflow" in str(error).lower():
+            raise InputError(needs_extra) from error
+        raise InputError(f"cannot prepare {name}: {error}. {_USE_LOCAL}") from error
+
+
+def _not_found_hint(folder: Path) -> str:
+    configs = sorted(path.name for path in folder.glob("*") if prepared_versions(path))
+    if configs:
+        return f"Name a prepared config: {', '.join(configs)}."
+    return _USE_LOCAL
 
 
 def read_named(name: str) -> Source:
-    """`name` is NAME, NAME/CONFIG or either with :VERSION, looked up in TFDS_DATA_DIR."""
+    """Reads a dataset from TFDS_DATA_DIR, and first downloads and prepares it if it is not there.
+
+    Args:
+      name: NAME or NAME/CONFIG, either of which may end in :VERSION.
+
+    Returns:
+      The splits that have labels, with their class names.
+
+    Raises:
+      InputError: TFDS does not know the name, or the dataset cannot be downloaded, prepared or read.
+    """
     name = _ALIASES.get(name.lower(), name)
     if not re.fullmatch(r"\w+(/[\w.\-]+)?(:[\d.]+)?", name):
         raise InputError(f"tfds:{name} is not of the form tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:VERSION")
@@ -164,15 +234,13 @@ def read_named(name: str) -> Source:
     if prepared:
         return read_prepared(prepared[-1])
     tfds = _library()
+    builder_name, _, config = dataset.partition("/")
     try:
         # Not tfds.builder, which fetches a remote catalogue to suggest other names.
-        kind = tfds.core.registered.imported_builder_cls(dataset.partition("/")[0])
-        builder = kind(data_dir=root, config=dataset.partition("/")[2] or None, version=version or None)
+        builder_class = tfds.core.registered.imported_builder_cls(builder_name)
+        builder = builder_class(data_dir=root, config=config or None, version=version or None)
     except Exception as error:
-        configs = sorted(path for path in (root / dataset).glob("*") if prepared_versions(path))
-        hint = (
-            f"Name a prepared config: {', '.join(path.name for path in configs)}." if configs else _USE_LOCAL
-        )
+        hint = _not_found_hint(root / dataset)
         raise InputError(f"TFDS cannot find {name!r}, and {root} does not hold it. {hint}") from error
     if not (Path(builder.data_dir) / "dataset_info.json").exists():
         _prepare(builder, name)
