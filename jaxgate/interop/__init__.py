@@ -2,6 +2,6 @@
 
 from jaxgate.interop.retrofitting import retrofit
 from jaxgate.interop.torch_names import from_torch
-from jaxgate.interop.weight_files import read_weights, write_safetensors
+from jaxgate.interop.weight_files import StateDict, read_weights, write_safetensors
 
-__all__ = ["from_torch", "read_weights", "retrofit", "write_safetensors"]
+__all__ = ["StateDict", "from_torch", "read_weights", "retrofit", "write_safetensors"]

@@ -2,21 +2,31 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from flax import traverse_util
 
 from jaxgate._io.storage import FORMAT, Location, write_file
+from jaxgate._types import Json, PyTree
 from jaxgate.data.formats.arrays import load_npz
 from jaxgate.errors import InputError, require
 from jaxgate.interop import legacy_torch
 
+if TYPE_CHECKING:
+    import jax
+    import torch
+
+StateDict: TypeAlias = Mapping[str, "np.ndarray | jax.Array | torch.Tensor"]
+"""A network's weights under their PyTorch names, and in PyTorch's layouts."""
+
 MAX_BYTES = 16e9
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
+_TORCH_SUFFIXES = (".pth", ".th", ".pt", ".bin", ".tar", ".ckpt")
+_SUFFIXES = (*_TORCH_SUFFIXES, ".npz", ".safetensors")
 
 
 def _refused_name(error: Exception) -> str | None:
@@ -26,11 +36,15 @@ def _refused_name(error: Exception) -> str | None:
     return match[1] if match else None
 
 
-def _read_torch(path: Path) -> Mapping[str, Any]:
-    load: Any = legacy_torch.load
-    if not legacy_torch.is_legacy(path):
-        torch = require("torch", "torch", f"reading {path.name}")
-        load = partial(torch.load, map_location="cpu", weights_only=True)
+def _torch_loader(path: Path) -> Callable[[Path], object]:
+    if legacy_torch.is_legacy(path):
+        return legacy_torch.load
+    library = require("torch", "torch", f"reading {path.name}")
+    return partial(library.load, map_location="cpu", weights_only=True)
+
+
+def _read_torch(path: Path) -> StateDict:
+    load = _torch_loader(path)
     try:
         content = load(path)
     except Exception as error:
@@ -39,10 +53,13 @@ def _read_torch(path: Path) -> Mapping[str, Any]:
         raise InputError(f"cannot read {path} as plain weights: {cause}. Save model.state_dict()") from error
     if not isinstance(content, Mapping):
         raise InputError(f"{path} holds a {type(content).__name__}, not a state dict")
-    return next((content[key] for key in _WRAPPERS if isinstance(content.get(key), Mapping)), content)
+    for key in _WRAPPERS:  # a training checkpoint keeps the weights beside the optimizer's state
+        if isinstance(content.get(key), Mapping):
+            return content[key]
+    return content
 
 
-def _read_safetensors(path: Path) -> Mapping[str, Any]:
+def _read_safetensors(path: Path) -> StateDict:
     import safetensors.flax  # unlike the NumPy reader, this one knows bfloat16
 
     try:
@@ -51,31 +68,26 @@ def _read_safetensors(path: Path) -> Mapping[str, Any]:
         raise InputError(f"cannot read {path} as safetensors: {error}") from error
 
 
-def _read_file(path: Path) -> Mapping[str, Any]:
+def _read_npz(path: Path) -> StateDict:
+    """The arrays under "weights/" if there are any, and otherwise all of them."""
+    arrays = load_npz(path, MAX_BYTES)
+    prefix = "weights/"
+    weights = {key.removeprefix(prefix): array for key, array in arrays.items() if key.startswith(prefix)}
+    return weights or arrays
+
+
+def _read_file(path: Path) -> StateDict:
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
         return _read_safetensors(path)
     if suffix == ".npz":
-        arrays = load_npz(path, MAX_BYTES)
-        return {
-            k.removeprefix("weights/"): v for k, v in arrays.items() if k.startswith("weights/")
-        } or arrays
-    if suffix in (".pth", ".th", ".pt", ".bin", ".tar", ".ckpt"):
+        return _read_npz(path)
+    if suffix in _TORCH_SUFFIXES:
         return _read_torch(path)
     raise InputError(f"{path} is not a .pth, .th, .pt, .safetensors or .npz file")
 
 
-def read_weights(source: str) -> tuple[Mapping[str, Any], dict[str, Any]]:
-    """The state dict in a file or a Hugging Face repository, and timm's `pretrained_cfg` if it has one."""
-    path = Path(source).expanduser()
-    if path.is_file():
-        return _read_file(path), {}
-    name = source.removeprefix("hf:")
-    looks_like_file = re.search(r"\.(pth|th|pt|bin|tar|ckpt|npz|safetensors)$", name.lower())
-    if looks_like_file or path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
-        raise InputError(
-            f"{source!r} is neither a file nor a Hugging Face name such as timm/resnet18.a1_in1k"
-        )
+def _read_from_hub(name: str) -> tuple[StateDict, dict[str, Json]]:
     hub = require("huggingface_hub", "hub", "importing by name")
     try:
         settings = json.loads(Path(hub.hf_hub_download(name, "config.json")).read_bytes())
@@ -88,10 +100,54 @@ def read_weights(source: str) -> tuple[Mapping[str, Any], dict[str, Any]]:
     return _read_safetensors(weights), settings.get("pretrained_cfg", {})
 
 
-def write_safetensors(path: Location, variables: Mapping[str, Any], description: Mapping[str, Any]) -> None:
-    """Keys are Flax paths such as `params/head/kernel`. Each entry of `description` is JSON metadata."""
+def read_weights(source: str) -> tuple[StateDict, dict[str, Json]]:
+    """Reads a state dict from a file or from Hugging Face. Pickled code is never run.
+
+    Args:
+      source: A PyTorch, .safetensors or .npz file, or a repository such as `timm/resnet18.a1_in1k`.
+
+    Returns:
+      The state dict, and timm's `pretrained_cfg`, which says how to prepare images. That is empty for a
+      file, and for a repository that has none.
+
+    Raises:
+      InputError: The source cannot be found or read, or holds more than plain weights.
+    """
+    path = Path(source).expanduser()
+    if path.is_file():
+        return _read_file(path), {}
+    name = source.removeprefix("hf:")
+    looks_like_path = name.lower().endswith(_SUFFIXES) or path.exists()
+    if looks_like_path or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        raise InputError(
+            f"{source!r} is neither a file nor a Hugging Face name such as timm/resnet18.a1_in1k"
+        )
+    return _read_from_hub(name)
+
+
+def write_safetensors(
+    path: Location, variables: Mapping[str, PyTree], description: Mapping[str, object]
+) -> None:
+    """Writes a model's variables to a safetensors file, under Flax paths such as `params/head/kernel`.
+
+    Args:
+      path: The file to write. It may be on `gs://`.
+      variables: The model's collections, by name.
+      description: The file's metadata. Each value is stored as JSON.
+
+    Example:
+      >>> import tempfile
+      >>> with tempfile.TemporaryDirectory() as folder:
+      ...     file = f"{folder}/model.safetensors"
+      ...     write_safetensors(file, {"params": {"head": {"bias": np.zeros(3, np.float32)}}}, {"seed": 0})
+      ...     weights, _ = read_weights(file)
+      >>> list(weights)
+      ['params/head/bias']
+    """
     import safetensors.numpy
 
-    flat = traverse_util.flatten_dict(dict(variables), sep="/")
-    metadata = {key: json.dumps(value) for key, value in {"jaxgate_format": FORMAT, **description}.items()}
-    write_file(path, safetensors.numpy.save({k: np.array(v, order="C") for k, v in flat.items()}, metadata))
+    leaves = traverse_util.flatten_dict(dict(variables), sep="/")
+    arrays = {name: np.array(leaf, order="C") for name, leaf in leaves.items()}
+    entries = {"jaxgate_format": FORMAT, **description}
+    metadata = {key: json.dumps(value) for key, value in entries.items()}
+    write_file(path, safetensors.numpy.save(arrays, metadata))

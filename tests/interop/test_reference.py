@@ -33,7 +33,8 @@ def assert_each_layer_close(actual, expected):
 
 def load(fixtures, name):
     reference = np.load(fixtures / "reference" / f"{name}.npz")
-    return reference, group(reference, "weights/"), 1.7 if name == "quotient14" else None
+    alpha = 1.7 if name == "quotient14" else None
+    return reference, group(reference, "weights/"), alpha
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -60,24 +61,23 @@ def test_gradients_and_three_steps(fixtures, float64, name):
     variables = jax.tree.map(np.float64, jax.device_get(variables))
     batch = {"image": np.float64(reference["images"]), "label": reference["labels"]}
     optimizer = make_optimizer(OptimizerConfig(learning_rate=0.01, weight_decay=0.01, schedule="constant"))
-    step, state = jax.jit(make_train_step(model, optimizer)), TrainState.create(variables, optimizer)
+    step = jax.jit(make_train_step(model, optimizer))
+    state = TrainState.create(variables, optimizer)
     for index, expected_loss in enumerate(reference["sgd_losses"]):
         state, metrics = step(state, batch)
         assert metrics["loss"] == pytest.approx(expected_loss, rel=1e-5)
         if index == 0:  # the momentum buffer now holds the gradient plus the decay
             buffer, params = jax.device_get((state.opt_state[1].trace, variables["params"]))
             grads = jax.tree.map(lambda total, value: total - 0.01 * value, buffer, params)
-            assert_each_layer_close(
-                grads, from_torch(weights | group(reference, "grads/"), alpha)[1]["params"]
-            )
+            _, expected_grads = from_torch(weights | group(reference, "grads/"), alpha)
+            assert_each_layer_close(grads, expected_grads["params"])
 
-    expected = from_torch(group(reference, "after_sgd/"), alpha)[1]
+    _, expected = from_torch(group(reference, "after_sgd/"), alpha)
     assert_each_layer_close(state.params, expected["params"])
     stats = traverse_util.flatten_dict(state.batch_stats)
     for path, value in traverse_util.flatten_dict(expected["batch_stats"]).items():
-        assert relative_error(stats[path], value) < (
-            1e-2 if path[-1] == "var" else 1e-4
-        )  # PyTorch's is unbiased
+        tolerance = 1e-2 if path[-1] == "var" else 1e-4  # PyTorch's variance is unbiased
+        assert relative_error(stats[path], value) < tolerance
 
 
 @pytest.mark.parametrize(

@@ -38,7 +38,8 @@ def test_a_users_model_keeps_its_outputs_in_both_modes():
 
 @pytest.mark.parametrize("options", [{"frozen_gate": True}, {"gate_position": "both", "gate_bias_init": 0.0}])
 def test_a_resnet_keeps_its_outputs(options):
-    plain, gated = (create_model("resnet8", width=2, **o) for o in ({}, {"norm": "iebn", **options}))
+    plain = create_model("resnet8", width=2)
+    gated = create_model("resnet8", width=2, norm="iebn", **options)
     trained = random_variables(plain, X, train=False)
     actual = forward(gated, retrofit(gated, trained, X), X, train=False)
     np.testing.assert_allclose(actual, forward(plain, trained, X, train=False), atol=1e-5)
