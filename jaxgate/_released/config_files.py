@@ -1,1 +1,3 @@
 from jaxgate.config.files import *
+from jaxgate.config.tables import *
+from jaxgate.config.validation import *

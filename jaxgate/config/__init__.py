@@ -2,28 +2,30 @@
 
 from jaxgate.config.files import load_config
 from jaxgate.config.schema import (
-    MAX_SEEDS,
-    Activation,
     CheckpointConfig,
     Config,
-    Count,
     DataConfig,
-    Fraction,
-    Integer,
     LogConfig,
     MeshConfig,
     ModelConfig,
-    NonNegative,
-    Number,
     OptimizerConfig,
-    OptionalCount,
-    Positive,
     PretrainedConfig,
     ProbeConfig,
+    TrainConfig,
+)
+from jaxgate.config.values import (
+    MAX_SEEDS,
+    Activation,
+    Count,
+    Fraction,
+    Integer,
+    NonNegative,
+    Number,
+    OptionalCount,
+    Positive,
     Section,
     Seed,
     Seeds,
-    TrainConfig,
 )
 
 __all__ = [

@@ -1,68 +1,29 @@
-"""The typed settings of a run. `docs/training.md` explains each key."""
+"""The typed settings of a run. The manual explains each key."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    model_validator,
+from pydantic import Field, model_validator
+
+from jaxgate.config.values import (
+    Activation,
+    Count,
+    Fraction,
+    Integer,
+    NonNegative,
+    Number,
+    OptionalCount,
+    Options,
+    PartName,
+    Positive,
+    Section,
+    Seed,
+    Seeds,
 )
-
-MAX_SEEDS = 10_000
-
-
-def _refuse_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("expected a number, not true or false")
-    return value
-
-
-Number = Annotated[float, BeforeValidator(_refuse_boolean)]
-Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
-Count = Annotated[Integer, Field(ge=1)]
-Positive = Annotated[Number, Field(gt=0)]
-NonNegative = Annotated[Number, Field(ge=0)]
-Fraction = Annotated[Number, Field(ge=0, lt=1)]
-Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
-Activation = Literal["none", "relu", "quotient"]
-
-
-def _none_by_name(value: Any) -> Any:
-    """TOML has no null, and a config must be able to undo a number that its base sets."""
-    return None if value == "none" else value
-
-
-OptionalCount = Annotated[Count | None, BeforeValidator(_none_by_name)]
-_SEED_COUNT = TypeAdapter(Annotated[Count, Field(le=MAX_SEEDS)])
-
-
-def _expand_count(seeds: Any) -> Any:
-    if isinstance(seeds, list | tuple):
-        return seeds
-    try:
-        return tuple(range(_SEED_COUNT.validate_python(seeds)))
-    except ValueError:
-        raise ValueError(f"expected a count from 1 to {MAX_SEEDS}, or a list such as [0, 1, 2]") from None
-
-
-def _distinct(seeds: tuple[int, ...]) -> tuple[int, ...]:
-    if not seeds or len(set(seeds)) < len(seeds):
-        raise ValueError("expected at least one seed, and no seed twice")
-    return seeds
-
-
-Seeds = Annotated[tuple[Seed, ...], BeforeValidator(_expand_count), AfterValidator(_distinct)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class DataConfig(Section):
+    """Where the images come from, how they are split, and how they are augmented."""
+
     source: str = "digits"
     validation_fraction: Fraction = 0.1
     test_fraction: Annotated[Fraction, Field(gt=0)] = 0.2
@@ -77,6 +38,8 @@ class DataConfig(Section):
     std: tuple[Positive, ...] | None = None
     crop_padding: Annotated[Integer, Field(ge=0)] = 0
     flip: bool = False
+    augment: PartName | None = None
+    augment_options: Options = Field(default_factory=dict)
     stream: bool = False
     random_resized_crop: bool = False
     mix_source: str | None = None
@@ -95,13 +58,18 @@ class DataConfig(Section):
 
 
 class ModelConfig(Section):
-    """None means: whatever the name and the block imply."""
+    """The network. None means whatever the name and the block imply."""
 
-    name: str = "resnet20"
-    norm: str = "bn"
-    attention: str | None = None
-    block: str = "residual"
-    options: dict[str, Any] = Field(default_factory=dict)
+    name: PartName = "resnet20"
+    norm: PartName = "bn"
+    attention: PartName | None = None
+    block: PartName = "residual"
+    attention_at: Literal["stages", "blocks"] = "stages"
+
+    options: Options = Field(default_factory=dict)
+    norm_options: Options = Field(default_factory=dict)
+    attention_options: Options = Field(default_factory=dict)
+    block_options: Options = Field(default_factory=dict)
 
     width: OptionalCount = None
     bottleneck: bool | None = None
@@ -139,16 +107,23 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
+    """How long to train, in which batches, and on which loss."""
+
     epochs: Count = 10
     batch_size: Count = 128
     eval_batch_size: OptionalCount = None
     dtype: Literal["float32", "bfloat16"] = "float32"
     label_smoothing: Fraction = 0.0
+    loss: PartName = "cross_entropy"
+    loss_options: Options = Field(default_factory=dict)
     fast_paths: bool = True
 
 
 class OptimizerConfig(Section):
-    name: Literal["sgd", "adam", "adamw"] = "sgd"
+    """The optimizer, and the schedule of its learning rate."""
+
+    name: PartName = "sgd"
+    options: Options = Field(default_factory=dict)
     learning_rate: Positive = 0.1
     momentum: Fraction = 0.9
     nesterov: bool = False
@@ -161,24 +136,32 @@ class OptimizerConfig(Section):
 
 
 class PretrainedConfig(Section):
+    """The run whose network this one starts from."""
+
     run: str | None = None
     seed: Seed = 0
     keep_head: bool = False
 
 
 class MeshConfig(Section):
+    """How seeds and batches are spread over devices. None lets jaxgate choose."""
+
     seed: OptionalCount = None
     data: OptionalCount = None
     seeds_per_device: OptionalCount = None
 
 
 class CheckpointConfig(Section):
+    """How often a seed is saved, and how many of its checkpoints are kept."""
+
     every_seconds: Positive = 60.0
     every_steps: OptionalCount = None
     keep: Annotated[Count, Field(ge=2)] = 2
 
 
 class ProbeConfig(Section):
+    """Measurements of the gates and of batch noise, taken during training."""
+
     gates: bool = False
     noise: bool = False
     noise_batch_sizes: Annotated[tuple[Annotated[Count, Field(ge=2)], ...], Field(min_length=1)] = (8, 32)
@@ -187,10 +170,14 @@ class ProbeConfig(Section):
 
 
 class LogConfig(Section):
+    """Logs beyond the run's own records."""
+
     tensorboard: bool = False
 
 
 class Config(Section):
+    """All the settings of a run. `load_config` reads one from a file."""
+
     description: str = ""
     seeds: Seeds = (0,)
     data: DataConfig = DataConfig()
@@ -210,6 +197,7 @@ class Config(Section):
 
     @property
     def images_per_batch(self) -> int:
+        """The size of a batch with those images in it."""
         return self.train.batch_size + self.foreign_per_batch
 
     @model_validator(mode="after")

@@ -1,17 +1,17 @@
 """One post-activation block. ResNet, ResNeXt, the quotient block and its twin are settings of it."""
 
+import dataclasses
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import chex
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer
 
 from jaxgate._kernels.native import store_gradient, store_value
 from jaxgate.layers.batch_norm import BatchNorm
-from jaxgate.layers.common import LayerFactory, Tap, apply_layer, check_choice, conv, he_normal
+from jaxgate.layers.common import FeatureMaps, LayerFactory, Tap, apply_layer, check_choice, conv, he_normal
 from jaxgate.layers.quotient_activation import quotient_activation
 
 Activation = Literal["none", "relu", "quotient"]
@@ -19,14 +19,22 @@ Shortcut = Literal["pad", "conv1x1", "conv3x3"]
 Combine = Literal["add", "multiply"]
 
 
-def activate(x: jax.Array, kind: Activation, alpha: float) -> jax.Array:
+class _Convolution(NamedTuple):
+    features: int
+    size: int
+    strides: int = 1
+    groups: int = 1
+
+
+def activate(x: FeatureMaps, kind: Activation, alpha: float) -> FeatureMaps:
+    """Applies the activation called `kind`. `alpha` is the upper bound of the quotient activation."""
     check_choice("an activation", kind, ("none", "relu", "quotient"))
     if kind == "quotient":
         return quotient_activation(x, alpha)
     return nn.relu(x) if kind == "relu" else x
 
 
-def pad_shortcut(x: jax.Array, features: int, strides: int) -> jax.Array:
+def pad_shortcut(x: FeatureMaps, features: int, strides: int) -> FeatureMaps:
     """He et al.'s option A: skip pixels, and pad the channels with zeros on both sides."""
     extra = features - x.shape[-1]
     if extra < 0:
@@ -44,9 +52,20 @@ class ResidualBlock(nn.Module):
       bottleneck: the inner width of a 1x1, 3x3, 1x1 branch. None gives two 3x3 convolutions.
       groups: groups in a bottleneck's 3x3 convolution.
       shortcut: used where the shape changes. Elsewhere the shortcut is the identity.
+      branch_activation: ends the branch.
       shortcut_activation: follows a projecting shortcut's norm.
+      output_activation: follows the sum or the product.
+      combine: "add" or "multiply" the shortcut and the branch.
       norm, shortcut_norm: make the norm layers. The default is batch norm with momentum 0.9.
       axis_name: the mapped axis over which the default norm shares its statistics.
+      kernel_init: the initializer of every convolution.
+      dtype: the type to compute in. Parameters stay float32.
+      branch_attention: makes a layer, such as `SqueezeExcite`, that follows the branch's last norm.
+
+    >>> import jax
+    >>> x = jnp.ones((2, 8, 8, 16))
+    >>> ResidualBlock(32, strides=2).init_with_output(jax.random.key(0), x, train=True)[0].shape
+    (2, 4, 4, 32)
     """
 
     features: int
@@ -64,42 +83,60 @@ class ResidualBlock(nn.Module):
     axis_name: str | None = None
     kernel_init: Initializer = he_normal
     dtype: Dtype | None = None
+    branch_attention: LayerFactory | None = dataclasses.field(default=None, kw_only=True)
 
     @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+    def __call__(self, x: FeatureMaps, train: bool) -> FeatureMaps:
+        """Applies the block. With `train`, norms use the batch's statistics and update their own."""
         chex.assert_rank(x, 4)
         check_choice("shortcut", self.shortcut, ("pad", "conv1x1", "conv3x3"))
         check_choice("combine", self.combine, ("add", "multiply"))
-        batch_norm = partial(BatchNorm, momentum=0.9, axis_name=self.axis_name, dtype=self.dtype)
-        convolution = partial(conv, kernel_init=self.kernel_init, dtype=self.dtype)
-
-        if self.bottleneck is None:
-            plan = [(self.features, 3, self.strides, 1), (self.features, 3, 1, 1)]
-        else:
-            inner = self.bottleneck
-            plan = [(inner, 1, 1, 1), (inner, 3, self.strides, self.groups), (self.features, 1, 1, 1)]
-        y = x
-        for index, (features, size, strides, groups) in enumerate(plan, 1):
-            y = convolution(features, size, strides=strides, groups=groups, name=f"conv{index}")(y)
-            y = apply_layer(self.norm or batch_norm, y, name=f"norm{index}", train=train)
-            y = activate(y, "relu" if index < len(plan) else self.branch_activation, self.alpha)
-        y = Tap(name="branch")(y)
-        if self.branch_activation == "quotient":
-            self.sow("intermediates", "quotient_fraction", y / self.alpha)
-
-        reshapes = self.strides != 1 or x.shape[-1] != self.features
-        if reshapes and self.shortcut == "pad":
-            if self.combine == "multiply":
-                raise ValueError("a product cannot use the 'pad' shortcut: its new channels would stay zero")
-            x = pad_shortcut(x, self.features, self.strides)
-        elif reshapes:
-            size = 1 if self.shortcut == "conv1x1" else 3
-            x = convolution(self.features, size, strides=self.strides, name="shortcut_conv")(x)
-            norm = self.shortcut_norm or self.norm or batch_norm
-            x = apply_layer(norm, x, name="shortcut_norm", train=train)
-            x = activate(x, self.shortcut_activation, self.alpha)
-
+        y = self._branch(x, train)
+        x = self._shortcut(x, train)
         chex.assert_equal_shape([x, y])
         x = x.astype(y.dtype)
         combined = store_gradient(x * y if self.combine == "multiply" else x + y)
         return store_value(activate(combined, self.output_activation, self.alpha))
+
+    @nn.nowrap
+    def _convolve(self, x: FeatureMaps, shape: _Convolution, name: str) -> FeatureMaps:
+        return conv(**shape._asdict(), kernel_init=self.kernel_init, dtype=self.dtype, name=name)(x)
+
+    @nn.nowrap
+    def _main_norm(self) -> LayerFactory:
+        return self.norm or partial(BatchNorm, momentum=0.9, axis_name=self.axis_name, dtype=self.dtype)
+
+    @nn.nowrap
+    def _branch(self, x: FeatureMaps, train: bool) -> FeatureMaps:
+        if self.bottleneck is None:
+            convolutions = [_Convolution(self.features, 3, self.strides), _Convolution(self.features, 3)]
+        else:
+            convolutions = [
+                _Convolution(self.bottleneck, 1),
+                _Convolution(self.bottleneck, 3, self.strides, self.groups),
+                _Convolution(self.features, 1),
+            ]
+        for index, shape in enumerate(convolutions, 1):
+            x = self._convolve(x, shape, f"conv{index}")
+            x = apply_layer(self._main_norm(), x, name=f"norm{index}", train=train)
+            if index < len(convolutions):
+                x = nn.relu(x)
+        if self.branch_attention is not None:
+            x = apply_layer(self.branch_attention, x, name="attention", train=train)
+        x = Tap(name="branch")(activate(x, self.branch_activation, self.alpha))
+        if self.branch_activation == "quotient":
+            self.sow("intermediates", "quotient_fraction", x / self.alpha)
+        return x
+
+    @nn.nowrap
+    def _shortcut(self, x: FeatureMaps, train: bool) -> FeatureMaps:
+        if self.strides == 1 and x.shape[-1] == self.features:
+            return x
+        if self.shortcut == "pad":
+            if self.combine == "multiply":
+                raise ValueError("a product cannot use the 'pad' shortcut: its new channels would stay zero")
+            return pad_shortcut(x, self.features, self.strides)
+        size = 1 if self.shortcut == "conv1x1" else 3
+        x = self._convolve(x, _Convolution(self.features, size, self.strides), "shortcut_conv")
+        x = apply_layer(self.shortcut_norm or self._main_norm(), x, name="shortcut_norm", train=train)
+        return activate(x, self.shortcut_activation, self.alpha)

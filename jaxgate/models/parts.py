@@ -1,126 +1,148 @@
-"""Turns the names of norms, attention layers and blocks into factories."""
+"""The slots of a backbone (norm, attention layer and block), and the bundled parts that fill them."""
 
-from collections.abc import Callable, Iterable
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from importlib import import_module
-from typing import Any
 
 import flax.linen as nn
 
 from jaxgate import layers
-from jaxgate.config import ModelConfig
-from jaxgate.errors import InputError, suggestion
-from jaxgate.layers.common import LayerFactory
+from jaxgate.config.components import Component, Settings, Slot, accepts
 
-NORMS = ("bn", "iebn", "group", "gated_group", "layer", "gated_layer", "instance")
-ATTENTIONS = ("none", "self", "mha", "cbam", "se")
-BLOCKS = ("residual", "basic", "bottleneck", "quotient", "additive_twin")
+Layer = Component[nn.Module]
+
+_OVER_THE_IMAGE = (1, 2, 3)
+
+
+def _stable(norm: Callable[..., nn.Module], **fields: object) -> Callable[..., nn.Module]:
+    """The norm with PyTorch's epsilon, and a variance that holds for a large mean."""
+    return partial(norm, epsilon=1e-5, use_fast_variance=False, **fields)
+
+
+NORM: Slot[nn.Module] = Slot(
+    "norm",
+    "norm_options",
+    {
+        "bn": layers.BatchNorm,
+        "iebn": layers.IEBN,
+        "group": _stable(nn.GroupNorm),
+        "gated_group": _stable(layers.GatedGroupNorm),
+        "layer": _stable(nn.LayerNorm, reduction_axes=_OVER_THE_IMAGE),
+        "gated_layer": _stable(layers.GatedLayerNorm, reduction_axes=_OVER_THE_IMAGE),
+        "instance": _stable(nn.GroupNorm, num_groups=None, group_size=1),
+    },
+    supplied=("name", "axis_name"),
+)
+ATTENTION: Slot[nn.Module] = Slot(
+    "attention",
+    "attention_options",
+    {
+        "self": layers.SelfAttention,
+        "mha": layers.MultiHeadAttention,
+        "cbam": layers.CBAM,
+        "se": layers.SqueezeExcite,
+    },
+    supplied=("name", "axis_name"),
+)
+BLOCK: Slot[nn.Module] = Slot(
+    "block",
+    "block_options",
+    {
+        "residual": layers.ResidualBlock,
+        "basic": layers.ResidualBlock,
+        "bottleneck": layers.ResidualBlock,
+        "quotient": layers.QuotientBlock,
+        "additive_twin": partial(layers.QuotientBlock, combine="add"),
+    },
+    supplied=("name", "features", "strides"),
+)
+NORMS = tuple(NORM.bundled)
+ATTENTIONS = ("none", *ATTENTION.bundled)
+BLOCKS = tuple(BLOCK.bundled)
+
+# Some options of the bundled parts have `model.*` keys of their own. A part takes those that it accepts.
+_GATE_KEYS = (
+    *("frozen_gate", "gate_operator", "gate_position"),
+    *("gate_activation", "gate_scale_init", "gate_bias_init"),
+)
+_BATCH_KEYS = ("stats_group_size", "noise_scale", "noise_shift")
+_NORM_SHORTHANDS = {
+    "norm_momentum": "momentum",
+    "norm_groups": "num_groups",
+    **{key: key for key in (*_GATE_KEYS, *_BATCH_KEYS)},
+}
+_ATTENTION_SHORTHANDS = {
+    "attention_residual": "residual",
+    "attention_control": "control",
+    "attention_scaled": "scaled",
+    "num_heads": "num_heads",
+    "reduction": "reduction",
+}
+_ACTIVATION_FIELDS = ("shortcut_activation", "branch_activation", "output_activation")
+BLOCK_FIELDS = ("shortcut", *_ACTIVATION_FIELDS, "combine")
 
 _UNGATED = {"iebn": "bn", "gated_group": "group", "gated_layer": "layer"}
-_GATE_FIELDS = [name for name in ModelConfig.model_fields if "gate" in name]
 
 
-def import_factory(reference: str) -> Callable[..., Any]:
-    """The callable that `package.module:name` names."""
-    module, _, attribute = reference.partition(":")
-    try:
-        factory = getattr(import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise InputError(f"cannot import {reference!r}: {error}") from error
-    if not callable(factory):
-        raise InputError(f"{reference!r} is not callable")
-    return factory
+def main_norm(settings: Settings, default_groups: int) -> Layer:
+    """The norm that follows each convolution."""
+    norm = NORM.fill(settings)
+    if not (norm.bundled and accepts(norm.factory, "frozen_gate")):
+        settings.refuse(_GATE_KEYS, f"with model.norm={norm.name!r}, which has no gate")
+    if not norm.bundled:
+        settings.refuse(("norm_scale_init", *_BATCH_KEYS), "with your own norm")
+        return norm
+    if not accepts(norm.factory, "stats_group_size"):
+        settings.refuse(_BATCH_KEYS, f"with model.norm={norm.name!r}")
+    if norm.lacks("scale_init"):
+        norm = norm.offered(scale_init=nn.initializers.constant(settings.take("norm_scale_init")))
+    return norm.with_shorthands(settings, _NORM_SHORTHANDS).offered(num_groups=default_groups)
 
 
-def changed(config: ModelConfig, fields: Iterable[str]) -> list[str]:
-    return [name for name in fields if getattr(config, name) != ModelConfig.model_fields[name].default]
+def shortcut_norm(settings: Settings, main: Layer) -> Layer:
+    """The norm of projecting shortcuts: the main norm without its gate, or batch norm beside a user's."""
+    if not main.bundled:
+        batch_norm: Layer = Component(main.key, "bn", layers.BatchNorm, {}, bundled=True)
+        return batch_norm.with_shorthands(settings, {"norm_momentum": "momentum"})
+    factory = NORM.bundled[_UNGATED.get(main.name, main.name)]
+    options = {name: value for name, value in main.options.items() if accepts(factory, name)}
+    del options["scale_init"]
+    return replace(main, factory=factory, options=options)
 
 
-def refuse(config: ModelConfig, fields: Iterable[str], reason: str) -> None:
-    """A setting that does nothing would make two arms the same network without a word."""
-    if unused := changed(config, fields):
-        raise InputError(f"model.{unused[0]} has no meaning {reason}")
+def attention(settings: Settings) -> Layer | None:
+    """The attention layer, or None if the config asks for none."""
+    name = settings.take("attention") or "none"
+    if name not in ATTENTION.bundled:
+        settings.refuse(("attention_control",), "without one of jaxgate's attention layers")
+    if name == "none":
+        return None
+    layer = ATTENTION.fill(settings)
+    if not layer.bundled:
+        return layer
+    if not accepts(layer.factory, "scaled"):
+        settings.refuse(("attention_scaled",), f"with model.attention={name!r}")
+    return layer.with_shorthands(settings, _ATTENTION_SHORTHANDS)
 
 
-def _check_name(key: str, name: str, known: Iterable[str]) -> None:
-    if name not in known:
-        raise InputError(f"unknown model.{key} {name!r}. {suggestion(name, known)}")
+def block(settings: Settings, default_shortcut: str) -> Layer:
+    """A ResNet's block. A user's own block takes the same keys, since it subclasses `ResidualBlock`."""
+    made = BLOCK.fill(settings)
+    for field in settings.changed(BLOCK_FIELDS):
+        if field not in made.options and accepts(made.factory, field):
+            made = replace(made, options={**made.options, field: settings.take(field)})
+    return made.offered(shortcut=default_shortcut) if made.bundled else made
 
 
-def _named_norm(name: str, config: ModelConfig) -> LayerFactory:
-    gate = {field: getattr(config, field) for field in _GATE_FIELDS} if name in _UNGATED else {}
-    kind = _UNGATED.get(name, name)
-    if kind == "bn":
-        extras = config.model_dump(include={"stats_group_size", "noise_scale", "noise_shift"})
-        return partial(
-            layers.IEBN if gate else layers.BatchNorm, momentum=config.norm_momentum, **extras, **gate
-        )
-    refuse(config, ("stats_group_size", "noise_scale", "noise_shift"), f"with model.norm={config.norm!r}")
-    stable: dict[str, Any] = {"epsilon": 1e-5, "use_fast_variance": False}
-    if kind == "instance":
-        return partial(nn.GroupNorm, num_groups=None, group_size=1, **stable)
-    if kind == "layer":
-        return partial(
-            layers.GatedLayerNorm if gate else nn.LayerNorm, reduction_axes=(1, 2, 3), **stable, **gate
-        )
-    return partial(
-        layers.GatedGroupNorm if gate else nn.GroupNorm, num_groups=config.norm_groups or 8, **stable, **gate
-    )
+def value_of(layer: Layer, option: str) -> object:
+    """What the layer gets for an option: the config's value, or else its own default."""
+    parameter = inspect.signature(layer.bind()).parameters.get(option)
+    return None if parameter is None else parameter.default
 
 
-def norms(config: ModelConfig, custom: LayerFactory | None) -> tuple[LayerFactory, LayerFactory]:
-    """The main norm, and the plain one that projecting shortcuts keep."""
-    if config.norm not in _UNGATED:
-        refuse(config, _GATE_FIELDS, f"with model.norm={config.norm!r}, which has no gate")
-    if custom or ":" in config.norm:
-        refuse(
-            config,
-            ("norm_scale_init", "stats_group_size", "noise_scale", "noise_shift"),
-            "with your own norm",
-        )
-        return custom or import_factory(config.norm), _named_norm("bn", config)
-    _check_name("norm", config.norm, NORMS)
-    main = partial(
-        _named_norm(config.norm, config), scale_init=nn.initializers.constant(config.norm_scale_init)
-    )
-    return main, _named_norm(_UNGATED.get(config.norm, config.norm), config)
-
-
-def attention(config: ModelConfig, custom: LayerFactory | None) -> LayerFactory | None:
-    name = config.attention or "none"
-    if custom or ":" in name or name == "none":
-        refuse(config, ("attention_control",), "without one of jaxgate's attention layers")
-        return custom or (None if name == "none" else import_factory(name))
-    _check_name("attention", name, ATTENTIONS)
-    options: dict[str, Any] = {"control": config.attention_control}
-    if config.attention_residual is not None:
-        options["residual"] = config.attention_residual
-    if name in ("cbam", "se"):
-        refuse(config, ("attention_scaled",), f"with model.attention={name!r}")
-        return partial(
-            layers.CBAM if name == "cbam" else layers.SqueezeExcite, reduction=config.reduction, **options
-        )
-    if config.attention_scaled is not None:
-        options["scaled"] = config.attention_scaled
-    if name == "mha":
-        return partial(layers.MultiHeadAttention, num_heads=config.num_heads, **options)
-    return partial(layers.SelfAttention, **options)
-
-
-BLOCK_FIELDS = ("shortcut", "shortcut_activation", "branch_activation", "output_activation", "combine")
-
-
-def is_quotient(config: ModelConfig) -> bool:
-    return config.block in ("quotient", "additive_twin")
-
-
-def block(config: ModelConfig, custom: LayerFactory | None, default_shortcut: str) -> LayerFactory:
-    options = {name: getattr(config, name) for name in changed(config, BLOCK_FIELDS)}
-    if custom or ":" in config.block:
-        return partial(custom or import_factory(config.block), **options)
-    _check_name("block", config.block, BLOCKS)
-    if config.block == "additive_twin":
-        options = {"combine": "add"} | options
-    kind = layers.QuotientBlock if is_quotient(config) else layers.ResidualBlock
-    options.setdefault("shortcut", default_shortcut)
-    return partial(kind, **options)
+def may_use_alpha(made: Layer) -> bool:
+    """Whether the block reads the upper bound of the quotient activation from `model.alpha`."""
+    if not made.lacks("alpha"):
+        return False
+    return not made.bundled or any(value_of(made, field) == "quotient" for field in _ACTIVATION_FIELDS)

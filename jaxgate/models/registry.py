@@ -1,108 +1,92 @@
 """Builds a model from its name and options."""
 
 import inspect
+import logging
 import math
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass, replace
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.typing import Dtype
 
+from jaxgate._types import PyTree, Variables
 from jaxgate.config import ModelConfig
-from jaxgate.config.files import validate
+from jaxgate.config.components import Component, Settings, Slot, no_effect
+from jaxgate.config.references import as_part
+from jaxgate.config.validation import validate
 from jaxgate.errors import InputError, suggestion
-from jaxgate.models import parts
-from jaxgate.models.densenet import DenseNet
-from jaxgate.models.preresnet import PreResNet
-from jaxgate.models.resnet import ResNet
+from jaxgate.models.families import FAMILIES, IMAGENET_STAGES, build_backbone
 
 MAX_DEPTH = 2000
-IMAGENET_STAGES = {
-    18: (2, 2, 2, 2),
-    34: (3, 4, 6, 3),
-    50: (3, 4, 6, 3),
-    101: (3, 4, 23, 3),
-    152: (3, 8, 36, 3),
-}
 MODEL_NAMES = (
     *(f"resnet{depth}" for depth in (8, 14, 20, 32, 44, 56, 110, 164, *IMAGENET_STAGES)),
     *("preresnet20", "preresnet110", "preresnet164", "densenet100", "resnext29", "resnext50", "resnext101"),
 )
-_RESNET_ONLY = (*parts.BLOCK_FIELDS, "stem_activation", "groups", "group_width")
+# A bundled model's name is a family and any depth, so it is parsed and not looked up.
+_OWN_MODEL: Slot[nn.Module] = Slot("name", "options", bundled={})
+_BUNDLED_NAME = re.compile(f"({'|'.join(FAMILIES)})([0-9]{{1,9}})")
+
+log = logging.getLogger(__name__)
 
 
-def _wants_bottleneck(config: ModelConfig) -> bool | None:
-    by_block = {"basic": False, "bottleneck": True}.get(config.block)
-    if None not in (by_block, config.bottleneck) and by_block != config.bottleneck:
-        raise InputError(f"model.block={config.block!r} contradicts model.bottleneck")
-    return config.bottleneck if by_block is None else by_block
+@dataclass(frozen=True)
+class ResolvedModel:
+    """What a `ModelConfig` comes to.
+
+    Attributes:
+      module: the network.
+      components: the parts that it is made of.
+      unused_keys: the settings that have no effect on it.
+    """
+
+    module: nn.Module
+    components: list[Component[nn.Module]]
+    unused_keys: list[str]
 
 
-def _cifar_stages(depth: int, bottleneck: bool | None) -> tuple[int, bool]:
-    """Blocks per stage. A depth that fits both kinds is basic below 164, as in the literature."""
-    if bottleneck is None:
-        bottleneck = (depth - 2) % 9 == 0 and (depth >= 164 or (depth - 2) % 6 != 0)
-    step = 9 if bottleneck else 6
-    if depth < step + 2 or (depth - 2) % step:
-        below = max(1, (depth - 2) // step) * step + 2
-        raise InputError(
-            f"depth {depth} is impossible: a CIFAR ResNet has depth 6n+2 with basic blocks and 9n+2 with "
-            f"bottlenecks. Try {below} or {below + step}."
-        )
-    return (depth - 2) // step, bottleneck
+def compute_type(name: str) -> Dtype | None:
+    """A model's `dtype` for the setting `train.dtype`. None leaves each layer at its default, float32."""
+    return jnp.bfloat16 if name == "bfloat16" else None
 
 
-def _resnet(family: str, depth: int, config: ModelConfig, custom: Mapping[str, Any], **shared: Any) -> ResNet:
-    grouped = family == "resnext"
-    imagenet = family != "cifar_resnet" and depth in IMAGENET_STAGES and not (grouped and depth < 50)
-    bottleneck = _wants_bottleneck(config)
-    if bottleneck is False if grouped else imagenet and bottleneck not in (None, depth >= 50):
-        raise InputError(f"{config.name} has a fixed kind of block; for three stages use cifar_resnet{depth}")
-    if imagenet:
-        stages: tuple[int, ...] = IMAGENET_STAGES[depth]
-        bottleneck = depth >= 50
-    else:
-        blocks, bottleneck = _cifar_stages(depth, grouped or bottleneck)
-        stages = (blocks,) * 3
-    if not bottleneck:
-        parts.refuse(config, ("groups", "group_width"), "with basic blocks")
-    width = config.width or (64 if imagenet or grouped else 16)
-    groups = config.groups or ((32 if imagenet else 8) if grouped else 1)
-    group_width = config.group_width or (max(1, width // 16) if grouped and imagenet else width)
-    quotient = parts.is_quotient(config)
-    shortcut = "conv1x1" if bottleneck or imagenet else "conv3x3" if quotient else "pad"
-    return ResNet(
-        stage_blocks=stages,
-        width=width,
-        bottleneck=groups * group_width if bottleneck else None,
-        groups=groups,
-        stem="imagenet" if imagenet else "cifar",
-        stem_activation=config.stem_activation or ("quotient" if quotient else "relu"),
-        alpha=config.alpha,
-        block=parts.block(config, custom.get("block"), shortcut),
-        **shared,
-    )
-
-
-def _own_model(config: ModelConfig, num_classes: int, dtype: Dtype | None) -> nn.Module:
-    others = [name for name in ModelConfig.model_fields if name not in ("name", "options")]
-    parts.refuse(config, others, "with your own model; pass its settings in model.options")
-    factory = parts.import_factory(config.name)
-    accepted = inspect.signature(factory).parameters
-    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-    given: dict[str, Any] = {"num_classes": num_classes} if takes_any or "num_classes" in accepted else {}
-    if dtype is not None and "dtype" in accepted:
-        given["dtype"] = dtype
+def _own_model(settings: Settings, num_classes: int, dtype: Dtype | None) -> ResolvedModel:
+    other_keys = [key for key in ModelConfig.model_fields if key not in ("name", "options")]
+    settings.refuse(other_keys, "with your own model; pass its settings in model.options")
+    part = _OWN_MODEL.fill(settings).offered(num_classes=num_classes)
+    if dtype is not None and "dtype" in inspect.signature(part.factory).parameters:
+        part = replace(part, options={"dtype": dtype, **part.options})
     try:
-        model = factory(**given | config.options)
+        module = part.bind()()
     except TypeError as error:
-        raise InputError(f"cannot build {config.name!r}: {error}") from error
-    if not isinstance(model, nn.Module):
-        raise InputError(f"{config.name!r} must return a flax.linen.Module; got {type(model).__name__}")
-    return model
+        raise InputError(f"cannot build {part.name!r}: {error}") from error
+    if not isinstance(module, nn.Module):
+        raise InputError(f"{part.name!r} must return a flax.linen.Module; got {type(module).__name__}")
+    return ResolvedModel(module, [part], [])
+
+
+def resolve_model(
+    config: ModelConfig, num_classes: int, dtype: Dtype | None = None, axis_name: str | None = None
+) -> ResolvedModel:
+    """`build_model`, with the parts that the model is made of and the settings that it does not use."""
+    if num_classes < 1:
+        raise InputError(f"num_classes must be at least 1; got {num_classes}")
+    settings = Settings(config, "model")
+    name = settings.take("name")
+    if ":" in name:
+        return _own_model(settings, num_classes, dtype)
+    match = _BUNDLED_NAME.fullmatch(name)
+    if match is None:
+        raise InputError(f"unknown model {name!r}. {suggestion(name, MODEL_NAMES)}")
+    family, depth = match[1], int(match[2])
+    if depth > MAX_DEPTH:
+        raise InputError(f"depth {depth} is past the limit of {MAX_DEPTH}")
+    if config.options:
+        raise InputError("model.options is for your own model, named as package.module:factory")
+    module, components = build_backbone(family, depth, settings, num_classes, dtype, axis_name)
+    return ResolvedModel(module, components, settings.unused())
 
 
 def build_model(
@@ -113,43 +97,24 @@ def build_model(
     axis_name: str | None = None,
     custom: Mapping[str, Callable[..., nn.Module]] | None = None,
 ) -> nn.Module:
-    """The model that `config` describes. `custom` may hold a "norm", "attention" or "block" factory."""
-    if num_classes < 1:
-        raise InputError(f"num_classes must be at least 1; got {num_classes}")
-    if ":" in config.name:
-        return _own_model(config, num_classes, dtype)
-    match = re.fullmatch(r"(resnet|cifar_resnet|resnext|preresnet|densenet)([0-9]{1,9})", config.name)
-    if match is None:
-        raise InputError(f"unknown model {config.name!r}. {suggestion(config.name, MODEL_NAMES)}")
-    family, depth, custom = match[1], int(match[2]), custom or {}
-    if depth > MAX_DEPTH:
-        raise InputError(f"depth {depth} is past the limit of {MAX_DEPTH}")
-    if config.options:
-        raise InputError("model.options is for your own model, named as package.module:factory")
-    if family == "densenet" and config.norm_groups is None:
-        config = config.model_copy(update={"norm_groups": 2})  # its widths are uneven
-    norm, shortcut_norm = parts.norms(config, custom.get("norm"))
-    shared: dict[str, Any] = {
-        "num_classes": num_classes,
-        "norm": norm,
-        "attention": parts.attention(config, custom.get("attention")),
-        "init_scheme": config.init,
-        "dtype": dtype,
-        "axis_name": axis_name,
-    }
-    if family not in ("preresnet", "densenet"):
-        return _resnet(family, depth, config, custom, shortcut_norm=shortcut_norm, **shared)
+    """Builds the model that a config describes.
 
-    parts.refuse(config, _RESNET_ONLY, f"in {config.name}")
-    if "block" in custom or config.block not in ("residual", "basic", "bottleneck"):
-        raise InputError(f"{config.name} has its own blocks; model.block={config.block!r} needs a resnet")
-    if family == "preresnet":
-        blocks, bottleneck = _cifar_stages(depth, _wants_bottleneck(config))
-        return PreResNet(blocks, config.width or 16, bottleneck, **shared)
-    parts.refuse(config, ("block", "bottleneck"), f"in {config.name}")
-    if depth < 10 or (depth - 4) % 6:
-        raise InputError(f"depth {depth} is impossible: DenseNet-BC has depth 6n+4, such as 40 or 100")
-    return DenseNet((depth - 4) // 6, config.width or 12, **shared)
+    Args:
+      config: the `model` section of a config.
+      num_classes: the number of logits.
+      dtype: the type to compute in. Parameters stay float32.
+      axis_name: the `pmap` or `shard_map` axis over which batch statistics are shared.
+      custom: factories that replace the config's "norm", "attention" or "block".
+
+    Returns:
+      A linen module, to be called as `model(images, train=...)`.
+
+    Raises:
+      InputError: for an unknown name, an impossible depth, or settings that contradict each other.
+    """
+    if custom and ":" not in config.name:
+        config = config.model_copy(update={key: as_part(factory) for key, factory in custom.items()})
+    return resolve_model(config, num_classes, dtype, axis_name).module
 
 
 def create_model(
@@ -158,24 +123,50 @@ def create_model(
     *,
     dtype: Dtype | None = None,
     axis_name: str | None = None,
-    **options: Any,
+    **options: object,
 ) -> nn.Module:
-    """A model by name. The options are the `model.*` keys of a config.
+    """Builds a model by name. An option that has no effect on it is named in a warning.
 
-    `norm`, `attention` and `block` may also be callables that make a linen module.
+    Args:
+      name: such as "resnet20", or `package.module:factory` for your own.
+      num_classes: the number of logits.
+      dtype: the type to compute in. Parameters stay float32.
+      axis_name: the `pmap` or `shard_map` axis over which batch statistics are shared.
+      **options: the `model.*` keys of a config. `norm`, `attention` and `block` may also be classes or
+        functions that make a linen module.
+
+    Returns:
+      A linen module, to be called as `model(images, train=...)`.
+
+    Raises:
+      InputError: for an unknown name or option, or options that contradict each other.
 
     >>> model = create_model("resnet20", num_classes=10, attention="cbam")
     >>> count_parameters(check_model(model, (32, 32, 3))["params"])
     270691
     """
-    custom = {key: options.pop(key) for key in ("norm", "attention", "block") if callable(options.get(key))}
     given = {key: value for key, value in options.items() if value is not None}
     config = validate(ModelConfig, {"name": name, **given}, prefix="model.")
-    return build_model(config, num_classes, dtype=dtype, axis_name=axis_name, custom=custom)
+    resolved = resolve_model(config, num_classes, dtype, axis_name)
+    for key in resolved.unused_keys:
+        log.warning("Warning: %s", no_effect(key))
+    return resolved.module
 
 
-def check_model(model: nn.Module, image_shape: tuple[int, ...], num_classes: int | None = None) -> Any:
-    """The shapes of the model's variables. Refuses a model that cannot run, and compiles nothing."""
+def check_model(model: nn.Module, image_shape: tuple[int, ...], num_classes: int | None = None) -> Variables:
+    """Traces a model to see that it runs. Nothing is compiled or computed.
+
+    Args:
+      model: a module that is called as `model(images, train=False)`.
+      image_shape: one image's height, width and channels.
+      num_classes: if given, the number of logits that the model must return for each image.
+
+    Returns:
+      The model's variables, with a `jax.ShapeDtypeStruct` in place of each array.
+
+    Raises:
+      InputError: if the model cannot run on such images.
+    """
     images = jax.ShapeDtypeStruct((2, *image_shape), jnp.float32)
     try:
         logits, variables = jax.eval_shape(
@@ -191,5 +182,6 @@ def check_model(model: nn.Module, image_shape: tuple[int, ...], num_classes: int
     return variables
 
 
-def count_parameters(params: Any) -> int:
+def count_parameters(params: PyTree) -> int:
+    """The number of values in `params`, a tree of arrays or of their shapes."""
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))

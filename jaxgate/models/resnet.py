@@ -1,15 +1,16 @@
 """Post-activation ResNets and ResNeXts, for CIFAR and ImageNet."""
 
 from collections.abc import Sequence
+from functools import wraps
 from typing import Literal
 
 import chex
 import flax.linen as nn
-import jax
 
+from jaxgate.config.components import accepts
 from jaxgate.layers.block import Activation, ResidualBlock, activate
 from jaxgate.layers.common import LayerFactory
-from jaxgate.models.backbone import Backbone
+from jaxgate.models.backbone import Backbone, FeatureMaps, Logits
 
 
 class ResNet(Backbone):
@@ -19,7 +20,10 @@ class ResNet(Backbone):
       stage_blocks: the number of blocks in each stage.
       width: the stem's channels. A bottleneck stage puts out four times its width.
       bottleneck: the first stage's inner width, or None for basic blocks.
+      groups: the number of groups in a bottleneck's 3x3 convolution.
       stem: "cifar" is one 3x3 convolution; "imagenet" is a 7x7 at stride 2 and a max pool.
+      stem_activation: what follows the stem's norm.
+      alpha: the upper bound of the quotient activation, wherever that is used.
       block: makes a block from `ResidualBlock`'s shape, norm, initializer and dtype fields.
       shortcut_norm: the norm of projecting shortcuts, which IEBN leaves ungated.
     """
@@ -35,7 +39,8 @@ class ResNet(Backbone):
     shortcut_norm: LayerFactory | None = None
 
     @nn.compact
-    def __call__(self, x: jax.Array, *, train: bool) -> jax.Array:
+    def __call__(self, x: FeatureMaps, *, train: bool) -> Logits:
+        """Classifies the images `x`. With `train`, norms use the batch's statistics and update their own."""
         chex.assert_rank(x, 4)
         size, strides = (7, 2) if self.stem == "imagenet" else (3, 1)
         x = self.convolve(x, self.width, size, "stem_conv", strides)
@@ -43,19 +48,46 @@ class ResNet(Backbone):
         if self.stem == "imagenet":
             x = nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
         for stage, blocks in enumerate(self.stage_blocks, 1):
-            widen = 2 ** (stage - 1)
             for index in range(1, blocks + 1):
-                x = self.block(
-                    features=self.width * widen * (4 if self.bottleneck else 1),
-                    strides=2 if stage > 1 and index == 1 else 1,
-                    alpha=self.alpha,
-                    bottleneck=self.bottleneck and self.bottleneck * widen,
-                    groups=self.groups,
-                    norm=self.bound_to_model(self.norm),
-                    shortcut_norm=self.bound_to_model(self.shortcut_norm or self.norm),
-                    kernel_init=self.kernel_init,
-                    dtype=self.dtype,
-                    name=f"stage{stage}_block{index}",
-                )(x, train=train)
+                x = self._apply_block(x, stage, index, train)
             x = self.end_stage(x, stage, train)
         return self.classify(x)
+
+    @nn.nowrap
+    def _apply_block(self, x: FeatureMaps, stage: int, index: int, train: bool) -> FeatureMaps:
+        widen = 2 ** (stage - 1)
+        fields: dict[str, object] = {
+            "features": self.width * widen * (4 if self.bottleneck else 1),
+            "strides": 2 if stage > 1 and index == 1 else 1,
+            "name": f"stage{stage}_block{index}",
+        }
+        offered = {
+            "alpha": self.alpha,
+            "bottleneck": self.bottleneck and self.bottleneck * widen,
+            "groups": self.groups,
+            "norm": self.bound_to_model(self.norm),
+            "shortcut_norm": self.bound_to_model(self.shortcut_norm or self.norm),
+            "kernel_init": self.kernel_init,
+            "dtype": self.dtype,
+        }
+        own_options = getattr(self.block, "keywords", {})
+        for name, value in offered.items():
+            if accepts(self.block, name) and name not in own_options:
+                fields[name] = value
+        attention = self.attention_for("blocks")
+        if attention is None:
+            return self.block(**fields)(x, train=train)
+
+        # A block of the user's may never make the layer, and its arm would then be the baseline in disguise.
+        made = []
+
+        @wraps(attention)
+        def make_attention(**options: object) -> nn.Module:
+            made.append(True)
+            return attention(**options)
+
+        if accepts(self.block, "branch_attention"):
+            x = self.block(**fields, branch_attention=make_attention)(x, train=train)
+        if not made:
+            raise ValueError("attention_at='blocks' needs a block that applies its field branch_attention")
+        return x

@@ -1,1 +1,2 @@
+from jaxgate.runs.reading import *
 from jaxgate.runs.records import *
