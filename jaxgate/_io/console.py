@@ -19,12 +19,17 @@ class LogHandler(logging.Handler):
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints the rows under the header, in aligned columns."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for title in header:
         table.add_column(title, overflow="fold")
     for row in rows:
         table.add_row(*map(str, row))
     # In a file or a pipe, each row stays on one line.
-    Console(markup=False, emoji=False, highlight=False, width=None if output.is_terminal else 1000).print(
-        table
-    )
+    width = None if output.is_terminal else 1000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def percent(value: float | None) -> str:
+    """A share as a percentage, or a dash where there is none."""
+    return "-" if value is None else f"{value:.2%}"

@@ -5,7 +5,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 
 import filelock
 from etils import epath
@@ -16,8 +16,12 @@ from jaxgate.errors import InputError
 LEASE_SECONDS = 30.0
 
 
-def _busy(folder: epath.Path) -> InputError:
-    return InputError(f"another jaxgate process is writing to {folder}; wait for it, or choose another --out")
+class Busy(InputError):
+    """A living process holds the folder's lock."""
+
+
+def _busy(folder: epath.Path) -> Busy:
+    return Busy(f"another jaxgate process is writing to {folder}; wait for it, or choose another --out")
 
 
 @contextmanager
@@ -72,4 +76,18 @@ def lease(folder: epath.Path, seconds: float = LEASE_SECONDS) -> Iterator[None]:
 
 
 def sole_writer(folder: epath.Path) -> AbstractContextManager[None]:
+    """Holds the folder's lock, or raises InputError if a living process has it."""
     return lease(folder) if is_remote(folder) else _kernel_lock(folder)
+
+
+@contextmanager
+def when_free(folder: epath.Path) -> Iterator[None]:
+    """As `sole_writer`, but it waits for a living holder to finish."""
+    with ExitStack() as stack:
+        while True:
+            try:
+                stack.enter_context(sole_writer(folder))
+                break
+            except Busy:
+                time.sleep(1)
+        yield

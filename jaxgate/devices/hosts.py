@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,8 @@ from jaxgate.errors import InputError, RunError
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
+Result = TypeVar("Result")
+
 
 def initialize(
     coordinator: str | None = None,
@@ -25,7 +27,15 @@ def initialize(
     detect: bool = False,
     peer_timeout: int = 60,
 ) -> None:
-    """Joins the other processes. `detect` lets JAX ask SLURM or the TPU pod for what is missing."""
+    """Joins the other processes. With no argument, it does nothing.
+
+    Args:
+      coordinator: HOST:PORT, where process 0 listens.
+      num_processes: how many processes there are.
+      process_id: this one's number, from 0.
+      detect: lets JAX ask Slurm or the TPU pod for whichever of those three is missing.
+      peer_timeout: the seconds after which a silent process counts as dead.
+    """
     given = [value is not None for value in (coordinator, num_processes, process_id)]
     if not detect and (not any(given) or num_processes == 1):
         return
@@ -53,6 +63,7 @@ def initialize(
 
 
 def is_primary() -> bool:
+    """Whether this is process 0, which prints and writes the records."""
     return jax.process_index() == 0
 
 
@@ -61,7 +72,7 @@ def share(values: np.ndarray) -> np.ndarray:
     return values[None] if jax.process_count() == 1 else np.asarray(multihost_utils.process_allgather(values))
 
 
-def on_primary(action: Callable[[], Any]) -> Any:
+def on_primary(action: Callable[[], Result]) -> Result:
     """Runs `action` in process 0. Every process gets its JSON-able result, or raises its error."""
     if jax.process_count() == 1:
         return action()
@@ -70,23 +81,26 @@ def on_primary(action: Callable[[], Any]) -> Any:
         try:
             message = json.dumps(["", action()]).encode()
         except (InputError, RunError) as error:
-            message = json.dumps([type(error).__name__, str(error)]).encode()
-    # A power of two, because each new length costs a compilation.
-    size = max(1024, 1 << int(share(np.array([len(message)]))[0, 0]).bit_length())
-    failure, result = json.loads(share(np.frombuffer(message.ljust(size), np.uint8))[0].tobytes())
+            message = json.dumps(["input" if isinstance(error, InputError) else "run", str(error)]).encode()
+    length = int(share(np.array([len(message)]))[0, 0])
+    padded_length = max(1024, 1 << length.bit_length())  # each new length costs a compilation
+    padded = np.frombuffer(message.ljust(padded_length), np.uint8)
+    failure, result = json.loads(share(padded)[0].tobytes())
     if failure:
-        raise (InputError if failure == "InputError" else RunError)(result)
+        raise (InputError if failure == "input" else RunError)(result)
     return result
 
 
 @contextmanager
 def primary_holds(folder: epath.Path) -> Iterator[None]:
+    """Process 0 holds the folder's lock for them all."""
     with ExitStack() as stack:
         on_primary(lambda: stack.enter_context(sole_writer(folder)))
         yield
 
 
 def is_lost_peer(error: BaseException) -> bool:
+    """Whether the error says that another process has died. JAX has no type for that."""
     signs = ("gloo", "nccl", "heartbeat", "barrier", "connection", "unavailable", "deadline")
     return jax.distributed.is_initialized() and any(sign in str(error).lower() for sign in signs)
 

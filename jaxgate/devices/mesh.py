@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
@@ -32,16 +31,24 @@ class Layout:
 
     @property
     def data_shards(self) -> int:
+        """The number of devices that share one seed's batch."""
         return self.mesh.shape["data"]
 
     @property
+    def keeps_batch_whole(self) -> bool:
+        """The fast kernels need this. They walk along the batch, which would gather a sharded one."""
+        return self.data_shards == 1
+
+    @property
     def on_cpu(self) -> bool:
+        """Whether the devices are CPUs."""
         return self.mesh.devices.flat[0].platform == "cpu"
 
     def sharding(self, *axes: str | None) -> NamedSharding:
+        """Splits an array's leading axes over the mesh axes with these names."""
         return NamedSharding(self.mesh, PartitionSpec(*axes))
 
-    def put(self, shape: tuple[int, ...], block: Callable[[Any], np.ndarray], *axes: str) -> jax.Array:
+    def put(self, shape: tuple[int, ...], block: Callable[..., np.ndarray], *axes: str) -> jax.Array:
         """An array on the mesh, of which `block(index)` gives each local part."""
         array = jax.make_array_from_callback(shape, self.sharding(*axes), block)
         # A CPU queues a step whose input is still being copied, and a queued step takes more scratch memory.
@@ -54,18 +61,20 @@ def choose_shape(
     """The mesh that finishes soonest. With several processes every device must be in it."""
     if config.data and batch_size % config.data:
         raise InputError(f"mesh.data={config.data} does not divide the batch of {batch_size}")
-    shapes = [
-        (rows, shards)
-        for rows in ([config.seed] if config.seed else range(1, devices + 1))
-        for shards in ([config.data] if config.data else range(1, devices // rows + 1))
-        if batch_size % shards == 0 and (rows * shards == devices if use_all else rows * shards <= devices)
-    ]
+    shapes = []
+    for rows in [config.seed] if config.seed else range(1, devices + 1):
+        for shards in [config.data] if config.data else range(1, devices // rows + 1):
+            fits = rows * shards == devices if use_all else rows * shards <= devices
+            if fits and batch_size % shards == 0:
+                shapes.append((rows, shards))
     if not shapes:
         wanted = f"mesh.seed={config.seed or 'auto'} by mesh.data={config.data or 'auto'}"
         raise InputError(f"{wanted} {'must use all' if use_all else 'does not fit'} {devices} devices")
 
     def duration(shape: tuple[int, int]) -> float:
-        return math.ceil(seeds / shape[0]) / shape[1] * _COST_OF_HALVING_A_BATCH ** math.log2(shape[1])
+        rows, shards = shape
+        turns = math.ceil(seeds / rows)
+        return turns / shards * _COST_OF_HALVING_A_BATCH ** math.log2(shards)
 
     return min(shapes, key=duration)
 
@@ -79,6 +88,14 @@ def seeds_that_fit(seeds_per_row: int, bytes_per_seed: float, device_bytes: floa
 def choose_layout(
     config: MeshConfig, seeds: int, batch_size: int, bytes_per_seed: Callable[[float], float]
 ) -> Layout:
+    """Spreads a run over the devices.
+
+    Args:
+      config: what the user has fixed.
+      seeds: how many seeds there are to train.
+      batch_size: one seed's batch.
+      bytes_per_seed: the memory that one seed needs, given the number of images on a device.
+    """
     devices = jax.devices()
     rows, shards = choose_shape(len(devices), seeds, batch_size, config, jax.process_count() > 1)
     if devices[0].platform == "tpu" and rows * shards == len(devices):

@@ -4,7 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
 _received: list[int] = []
 
@@ -14,7 +14,7 @@ def pending() -> int:
     return _received[0] if _received else 0
 
 
-def _note(number: int, _frame: Any) -> None:
+def _note(number: int, _frame: FrameType | None) -> None:
     if number == signal.SIGINT and number in _received:
         raise KeyboardInterrupt  # a second Ctrl-C does not wait
     _received.append(number)
@@ -22,6 +22,7 @@ def _note(number: int, _frame: Any) -> None:
 
 @contextmanager
 def deferred() -> Iterator[None]:
+    """Within this block, the two signals only set what `pending` returns."""
     nested = signal.getsignal(signal.SIGTERM) is _note
     if nested or threading.current_thread() is not threading.main_thread():
         yield

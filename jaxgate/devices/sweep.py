@@ -6,21 +6,36 @@ statistics without knowing an axis name, and no value can cross from one seed to
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from jaxgate._types import PyTree
 from jaxgate.devices.mesh import Layout
 
+Item = TypeVar("Item")
 
-def lift(function: Callable[[Any, Any], Any], layout: Layout, *, donate: bool = False) -> Any:
-    """Compiles `function(per_seed, batch)` for arguments that have a leading axis of `layout.lanes`."""
 
-    def one_lane(*arguments: Any) -> Any:
+def lift(
+    function: Callable[[PyTree, PyTree], PyTree], layout: Layout, *, donate: bool = False
+) -> jax.stages.Wrapped:
+    """Turns one seed's function into that of all the layout's lanes.
+
+    Args:
+      function: takes one seed's state or variables, and its batch.
+      layout: the mesh, and the seeds on each device.
+      donate: lets the result reuse the first argument's memory.
+
+    Returns:
+      A jitted function whose arguments and result have a leading axis of `layout.lanes`.
+    """
+
+    def one_lane(*arguments: PyTree) -> PyTree:
         # Even a vmap of size 1 would turn convolutions into grouped ones.
-        return jax.tree.map(lambda x: x[None], function(*jax.tree.map(lambda x: x[0], arguments)))
+        result = function(*jax.tree.map(lambda x: x[0], arguments))
+        return jax.tree.map(lambda x: x[None], result)
 
     lifted = one_lane if layout.seeds_per_device == 1 else jax.vmap(function)
     if layout.mesh.shape["seed"] > 1:
@@ -37,15 +52,15 @@ def lift(function: Callable[[Any, Any], Any], layout: Layout, *, donate: bool = 
     )
 
 
-def fill_lanes(items: Sequence[Any], layout: Layout) -> list[Any]:
+def fill_lanes(items: Sequence[Item], layout: Layout) -> list[Item]:
     """Spare lanes repeat the last seed, so that every group runs the same compiled program."""
     return [*items, *[items[-1]] * (layout.lanes - len(items))]
 
 
-def place(trees: Sequence[Any], layout: Layout) -> Any:
+def place(trees: Sequence[PyTree], layout: Layout) -> PyTree:
     """Stacks one host tree per seed onto the mesh."""
 
-    def stack(*leaves: Any) -> jax.Array:
+    def stack(*leaves: np.ndarray) -> jax.Array:
         stacked = np.stack(leaves)
         return layout.put(stacked.shape, stacked.__getitem__, "seed")
 
@@ -53,11 +68,11 @@ def place(trees: Sequence[Any], layout: Layout) -> Any:
 
 
 @lru_cache(maxsize=8)
-def _replicator(layout: Layout) -> Any:
+def _replicator(layout: Layout) -> jax.stages.Wrapped:
     return jax.jit(lambda tree: tree, out_shardings=layout.sharding())
 
 
-def fetch(stacked: Any, layout: Layout, count: int) -> list[Any]:
+def fetch(stacked: PyTree, layout: Layout, count: int) -> list[PyTree]:
     """The first `count` lanes as host trees, on every process."""
     if jax.process_count() > 1:
         stacked = jax.tree.map(lambda x: x.addressable_data(0), _replicator(layout)(stacked))

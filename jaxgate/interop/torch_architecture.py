@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from jaxgate.config import ModelConfig
-from jaxgate.config.files import validate
+from jaxgate.config.validation import validate
 from jaxgate.errors import InputError
 from jaxgate.models.registry import IMAGENET_STAGES
 

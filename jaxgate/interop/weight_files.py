@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 from flax import traverse_util
 
-from jaxgate._io.storage import FORMAT, Location, write_file
+from jaxgate._io.storage import RESULTS_FORMAT, Location, write_file
 from jaxgate._types import Json, PyTree
 from jaxgate.data.formats.arrays import load_npz
 from jaxgate.errors import InputError, require
@@ -148,6 +148,6 @@ def write_safetensors(
 
     leaves = traverse_util.flatten_dict(dict(variables), sep="/")
     arrays = {name: np.array(leaf, order="C") for name, leaf in leaves.items()}
-    entries = {"jaxgate_format": FORMAT, **description}
+    entries = {"jaxgate_format": RESULTS_FORMAT, **description}
     metadata = {key: json.dumps(value) for key, value in entries.items()}
     write_file(path, safetensors.numpy.save(arrays, metadata))

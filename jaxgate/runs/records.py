@@ -1,152 +1,162 @@
-"""A run folder's plain files. All but run.json are derived from the checkpoints' records."""
+"""One seed's progress, and the small files under records/ that keep it apart from any checkpoint.
 
-import json
-import platform
+    records/<seed>.json               the result of a seed that has ended, with all its epochs
+    records/<seed>.predictions.npz    its answer to each test example
+    records/<seed>.epochs/<n>.json    while it trains: the epochs from number n to the next checkpoint
+
+Each epoch is written once while training and once at the end, so the bytes written grow in step with the run.
+"""
+
+import io
+import zipfile
+import zlib
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from importlib import metadata
-from typing import Any
 
-import jax
+import numpy as np
 from etils import epath
+from jaxtyping import Bool, Float, Int
 
-import jaxgate
-from jaxgate.config import Config
-from jaxgate.config.files import flatten, validate
-from jaxgate.data import Preprocessing
-from jaxgate.errors import InputError
-from jaxgate._io.storage import FORMAT, as_path, read_record, write_file, write_json
+from jaxgate._io.storage import Damaged, read_checked, write_checked, write_file
+from jaxgate._types import Json
+from jaxgate.runs.shapes import Epoch, NoiseRecord, Score, SeedSummary, Status
 
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "chex", "numpy", "pillow")
-# These change where or how fast a run goes, never its result. The data is compared by content.
-_FREE_TO_CHANGE = (
-    *("description", "seeds", "mesh.", "checkpoint.", "log.", "train.fast_paths", "train.eval_batch_size"),
-    *("data.source", "data.mix_source", "data.max_unpacked_gb", "pretrained.run"),
-)
+
+@dataclass(frozen=True)
+class EndedSeed:
+    """A seed that has finished or diverged."""
+
+    summary: SeedSummary
+    epochs: list[Epoch]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One seed's answer to each example of a split, in the split's order.
+
+    Attributes:
+      labels: the true classes.
+      predicted: the class with the largest logit, or -1 where a logit is not finite.
+      in_top5: whether the true class is among the five largest logits.
+      losses: the cross-entropy.
+    """
+
+    labels: Int[np.ndarray, " examples"]
+    predicted: Int[np.ndarray, " examples"]
+    in_top5: Bool[np.ndarray, " examples"]
+    losses: Float[np.ndarray, " examples"]
 
 
 @dataclass
 class SeedRecord:
-    """One seed's progress. It is stored in each of the seed's checkpoints."""
+    """One seed's progress. Each of its checkpoints holds one."""
 
     seed: int
     step: int = 0
-    status: str = "running"  # or "finished", or "diverged"
-    epochs: list[dict[str, Any]] = field(default_factory=list)
+    status: Status = "running"
+    epochs: list[Epoch] = field(default_factory=list)
     best_epoch: int | None = None
     timed_steps: int = 0  # steps that included a compilation are not timed
     timed_seconds: float = 0.0
     diverged_at_step: int | None = None
-    test: dict[str, Any] | None = None
-    noise: list[dict[str, Any]] | None = None
+    test: Score | None = None
+    noise: list[NoiseRecord] | None = None
 
     @property
     def seconds_per_step(self) -> float | None:
+        """The mean over the timed steps, or None before the first."""
         return self.timed_seconds / self.timed_steps if self.timed_steps else None
 
-    def summary(self, batch_size: int) -> dict[str, Any]:
-        best = self.epochs[self.best_epoch - 1] if self.best_epoch and self.status == "finished" else {}
-        test, pace = self.test or {}, self.seconds_per_step
-        return {
-            "seed": self.seed,
-            "status": self.status,
-            "test_accuracy": test.get("accuracy"),
-            "test_loss": test.get("loss"),
-            "test_examples": test.get("examples", 0),
-            "best_epoch": best.get("epoch"),
-            "validation_accuracy": best.get("validation_accuracy"),
-            "validation_loss": best.get("validation_loss"),
-            "diverged_at_step": self.diverged_at_step,
-            "images_per_second": batch_size / pace if pace else None,
-            "noise": self.noise,
-        }
+    def summary(self, batch_size: int) -> SeedSummary:
+        """The seed's entry in results.json. `batch_size` turns its pace into images per second."""
+        has_best = self.status == "finished" and self.best_epoch
+        best: Json = self.epochs[(self.best_epoch or 0) - 1] if has_best else {}
+        test: Json = self.test or {}
+        pace = self.seconds_per_step
+        return SeedSummary(
+            seed=self.seed,
+            status=self.status,
+            test_accuracy=test.get("accuracy"),
+            test_loss=test.get("loss"),
+            test_top5_accuracy=test.get("top5_accuracy"),
+            test_balanced_accuracy=test.get("balanced_accuracy"),
+            test_examples=test.get("examples", 0),
+            best_epoch=best.get("epoch"),
+            validation_accuracy=best.get("validation_accuracy"),
+            validation_loss=best.get("validation_loss"),
+            validation_top5_accuracy=best.get("validation_top5_accuracy"),
+            validation_balanced_accuracy=best.get("validation_balanced_accuracy"),
+            diverged_at_step=self.diverged_at_step,
+            images_per_second=batch_size / pace if pace else None,
+            noise=self.noise,
+        )
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, Json]:
+        """The fields by name. `SeedRecord(**fields)` undoes it."""
         return asdict(self)
 
 
-def _environment() -> dict[str, Any]:
-    versions = {name: metadata.version(name) for name in _LIBRARIES}
-    return {
-        "versions": {"python": platform.python_version(), "jaxgate": jaxgate.__version__, **versions},
-        "device": jax.devices()[0].device_kind,
-        "devices": jax.device_count(),
-        "processes": jax.process_count(),
-    }
+class SeedFiles:
+    """One seed's files under records/.
 
-
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    old, new = flatten(old), flatten(new)
-    return [
-        f"{key} was {old.get(key)!r:.200} and is now {new.get(key)!r:.200}"
-        for key in sorted(old.keys() | new.keys())
-        if old.get(key) != new.get(key) and not key.startswith(_FREE_TO_CHANGE)
-    ]
-
-
-def read_description(folder: epath.Path) -> dict[str, Any]:
-    if not (folder / "run.json").exists():
-        hint = " It is a study, whose runs lie under arms/." if (folder / "study.json").exists() else ""
-        raise InputError(f"{folder} is not a jaxgate run: it has no run.json.{hint}")
-    return read_record(folder / "run.json")
-
-
-def claim(folder: epath.Path, config: Config, preprocessing: Preprocessing, inputs: dict[str, Any]) -> None:
-    """Describes a new run in `folder`, or checks that the run already there is this one.
-
-    `inputs` identifies the data and any pretrained weights.
+    Args:
+      run_folder: the run.
+      seed: the seed.
     """
-    resolved, described = config.model_dump(mode="json"), preprocessing.model_dump(mode="json")
-    environments, data = [_environment()], resolved["data"]
-    if data["source"] != "digits" and not data["source"].startswith("tfds:"):
-        data["source"] = str(as_path(data["source"]))  # so that eval finds it from any folder
-    if (folder / "run.json").exists():
-        stored = read_description(folder)
-        old = validate(Config, stored["config"])  # keys added since then take their defaults
-        for what, changes in (
-            ("another config", _differences(old.model_dump(mode="json"), resolved)),
-            ("other data", _differences(stored["inputs"], inputs)),
-            (
-                "other classes",
-                _differences(*({"names": p["class_names"]} for p in (stored["preprocessing"], described))),
-            ),
-        ):
-            if changes:
-                raise InputError(
-                    f"{folder} holds a run with {what}: {'; '.join(changes)}. Choose another --out"
-                )
-        resolved["seeds"] = list(dict.fromkeys([*old.seeds, *config.seeds]))
-        environments = stored["environments"] + [e for e in environments if e not in stored["environments"]]
-    else:
-        refuse_to_overwrite(folder, ("study.json", "results.json", "metrics.jsonl", "config.json", "seeds"))
-    description = {
-        "config": resolved,
-        "preprocessing": described,
-        "inputs": inputs,
-        "environments": environments,
-    }
-    write_json(folder / "run.json", {"format": FORMAT, **description})
-    write_json(folder / "config.json", resolved)
 
+    def __init__(self, run_folder: epath.Path, seed: int) -> None:
+        records = run_folder / "records"
+        self._result = records / f"{seed}.json"
+        self._predictions = records / f"{seed}.predictions.npz"
+        self._epochs = records / f"{seed}.epochs"
 
-def refuse_to_overwrite(folder: epath.Path, names: tuple[str, ...]) -> None:
-    for name in names:
-        if (folder / name).exists():
-            raise InputError(f"{folder} already holds {name} from something else; choose another --out")
+    def read_result(self) -> EndedSeed | None:
+        """None if the seed has not ended, or if the file is lost or damaged."""
+        try:
+            stored = read_checked(self._result)
+        except (FileNotFoundError, Damaged):
+            return None
+        return EndedSeed(stored["summary"], stored["epochs"])
 
+    def write_result(self, ended: EndedSeed) -> None:
+        """Stores the result, which then stands for the epochs that were written on the way."""
+        write_checked(self._result, asdict(ended))
+        if self._epochs.exists():
+            self._epochs.rmtree()
 
-def publish(
-    folder: epath.Path, records: list[SeedRecord], batch_size: int, parameters: int
-) -> dict[str, Any]:
-    """Rewrites metrics.jsonl and results.json whole, so no kill can tear or repeat a line."""
-    records = sorted(records, key=lambda record: record.seed)
-    lines = [
-        json.dumps({"seed": r.seed, **epoch}, allow_nan=False) + "\n" for r in records for epoch in r.epochs
-    ]
-    write_file(folder / "metrics.jsonl", "".join(lines))
-    seeds = [record.summary(batch_size) for record in records if record.status != "running"]
-    results = {"format": FORMAT, "parameters": parameters, "seeds": seeds}
-    if seeds:
-        write_json(folder / "results.json", results)
-    else:
-        (folder / "results.json").unlink(missing_ok=True)
-    return results
+    def read_predictions(self) -> Predictions | None:
+        """None if the seed diverged or had no test split, or if the file is lost or damaged."""
+        try:
+            with np.load(io.BytesIO(self._predictions.read_bytes())) as arrays:
+                return Predictions(**arrays)
+        except (FileNotFoundError, EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error):
+            return None
+
+    def write_predictions(self, predictions: Predictions) -> None:
+        """Stores the seed's answers on the test split."""
+        packed = io.BytesIO()
+        np.savez_compressed(packed, **asdict(predictions))
+        write_file(self._predictions, packed.getvalue())
+
+    def _epoch_files(self) -> list[epath.Path]:
+        entries = self._epochs.iterdir() if self._epochs.exists() else ()
+        return sorted(entry for entry in entries if entry.stem.isdigit())
+
+    def read_epochs(self) -> list[Epoch]:
+        """The epochs of a seed that is still training, from those of its files that are intact."""
+        by_number: dict[int, Epoch] = {}
+        for path in self._epoch_files():
+            with suppress(Damaged):
+                by_number |= {epoch["epoch"]: epoch for epoch in read_checked(path)["epochs"]}
+        return list(by_number.values())
+
+    def write_epochs(self, epochs: list[Epoch]) -> None:
+        """Adds consecutive epochs to those of a seed that is still training."""
+        if epochs:
+            write_checked(self._epochs / f"{epochs[0]['epoch']:09d}.json", {"epochs": epochs})
+
+    def forget_epochs_after(self, count: int) -> None:
+        """Removes the epochs that a resumed seed is about to train again."""
+        for path in self._epoch_files():
+            if int(path.stem) > count:
+                path.unlink()

@@ -88,7 +88,15 @@ class CodeChange(TypedDict):
     earlier_sources: dict[str, str]  # by module, the copy of its earlier source within the run's folder
 
 
-class RunDescription(TypedDict):
+class CodeRecord(TypedDict, total=False):
+    """What a run knows of the user's code. Format 1 has none of these keys."""
+
+    code: dict[str, Json]  # by config key, a hash of each definition that the part depends on
+    sources: dict[str, str]  # by module, the copy of its source within the run's folder
+    code_changes: list[CodeChange]
+
+
+class RunDescription(CodeRecord):
     """A run's run.json: what it trains, on what, and with which code."""
 
     format: int
@@ -96,7 +104,4 @@ class RunDescription(TypedDict):
     preprocessing: dict[str, Json]
     inputs: dict[str, Json]  # by split, its "examples" and "fingerprint"; and a hash of any given weights
     environments: list[Environment]
-    parameters: NotRequired[int]  # format 1 has none of the keys from here on
-    code: NotRequired[dict[str, Json]]  # the fingerprint of the user's code
-    sources: NotRequired[dict[str, str]]  # by module, the copy of its source within the run's folder
-    code_changes: NotRequired[list[CodeChange]]
+    parameters: NotRequired[int]  # not in format 1

@@ -1,12 +1,16 @@
 """What a study stores in study.json. `jaxgate.study` writes it, and `jaxgate.report` reads it."""
 
+from contextlib import suppress
 from typing import Literal, NotRequired, TypedDict
 
 from etils import epath
 
-from jaxgate._io.storage import read_record
+from jaxgate._io.storage import Damaged, read_record
 from jaxgate._types import Json
 from jaxgate.errors import InputError
+
+STUDY_FILES = ("study.json", "records/study.json")  # the second is a spare copy
+_IN_EVERY_RECORD = {"name", "seeds", "margin", "tuning_seeds", "config", "arms", "complete"}
 
 Role = Literal["baseline", "candidate", "control"]
 Direction = Literal["maximize", "minimize"]
@@ -142,18 +146,32 @@ def _from_format_1(stored: dict[str, Json]) -> None:
     stored.update(scored_by="trainer", registrations=[], warnings=[])
 
 
+def is_study(folder: epath.Path) -> bool:
+    """Whether a study has been started in `folder`."""
+    return any((folder / name).exists() for name in STUDY_FILES)
+
+
 def read_study(folder: epath.Path) -> StudyRecord:
     """Reads a study's record, of any released format, in today's shape.
+
+    If study.json is missing or damaged, its spare copy serves, or else results.json, which holds all of it.
 
     Args:
       folder: the study's folder.
 
     Raises:
-      InputError: if there is no record, or it is damaged.
+      InputError: if the folder holds no study, or no copy is intact.
     """
-    if not (folder / "study.json").exists():
+    if not is_study(folder) and not (folder / "arms").exists():
         raise InputError(f"{folder} is not a jaxgate study: it has no study.json")
-    stored: Json = read_record(folder / "study.json")
-    if stored["format"] == 1:
-        _from_format_1(stored)
-    return stored
+    for name in (*STUDY_FILES, "results.json"):
+        with suppress(FileNotFoundError, Damaged):
+            stored: Json = read_record(folder / name)
+            if stored.keys() >= _IN_EVERY_RECORD:
+                if "protocol" not in stored:
+                    _from_format_1(stored)
+                return stored
+    raise Damaged(
+        f"{folder / 'study.json'} is missing or damaged, and no copy of it is intact. If this is a study's "
+        "folder, repeat the study's command to rebuild it; otherwise choose another --out"
+    )

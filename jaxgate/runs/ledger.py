@@ -1,0 +1,128 @@
+"""Keeps a run's records and summary files up to date while its seeds train."""
+
+from collections.abc import Collection, Sequence
+
+from etils import epath
+
+from jaxgate._io.storage import RESULTS_FORMAT, append_file, is_remote, json_text, write_if_changed
+from jaxgate.runs.checkpoints import SeedCheckpoints
+from jaxgate.runs.reading import read_ended_seeds
+from jaxgate.runs.records import EndedSeed, SeedFiles, SeedRecord
+from jaxgate.runs.shapes import Epoch, RunResults, SeedSummary
+from jaxgate.runs.summaries import metric_lines
+from jaxgate.runs.tensorboard import TensorBoardLog
+
+# A file that has to be written whole waits until it has grown by this factor, which keeps the total linear.
+_GROWTH = 1.25
+
+
+class Ledger:
+    """The writer of a run's records. Only the process that holds the run's lock uses it.
+
+    Args:
+      folder: the run.
+      batch_size: turns a seed's pace into images per second.
+      parameters: the number of values that the run trains.
+      tensorboard: whether the epochs also go to TensorBoard.
+    """
+
+    def __init__(
+        self, folder: epath.Path, batch_size: int, parameters: int, tensorboard: bool = False
+    ) -> None:
+        self._epochs: dict[int, list[Epoch]] = {}  # by seed
+        self._folder = folder
+        self._batch_size = batch_size
+        self._parameters = parameters
+        self._summaries: dict[int, SeedSummary] = {}
+        self._epochs_kept: dict[int, int] = {}  # by seed, how many of them are under records/
+        self._board = TensorBoardLog(folder) if tensorboard else None
+        self._summaries_written = 0
+        self._lines_written = 0
+
+    def open(self, every_seed: Sequence[int], wanted: Collection[int]) -> list[SeedRecord]:
+        """Takes stock of the folder, and rebuilds any file that is missing, damaged or behind.
+
+        Args:
+          every_seed: all the seeds that the run has ever been asked for.
+          wanted: the seeds that are asked for now.
+
+        Returns:
+          The record of each wanted seed that has steps left to train.
+        """
+        stored = read_ended_seeds(self._folder, every_seed, self._batch_size)
+        pending = []
+        for seed in every_seed:
+            if seed in stored and seed not in wanted:
+                self._keep_result(seed, stored[seed])
+                continue
+            found = SeedCheckpoints(self._folder, seed).recover()
+            if seed in stored and found.record is None and not found.met_damage:
+                self._keep_result(seed, stored[seed])  # its checkpoints were deleted, and its result stands
+                continue
+            record = found.record or SeedRecord(seed)
+            if record.status != "running":
+                self._keep_result(seed, self._ended(record))
+                continue
+            SeedFiles(self._folder, seed).forget_epochs_after(len(record.epochs))
+            self._epochs[seed] = list(record.epochs)
+            if seed in wanted:
+                pending.append(record)
+        if self._board is not None:
+            self._board.write(self._epochs)
+        self.publish()
+        return pending
+
+    def _ended(self, record: SeedRecord) -> EndedSeed:
+        return EndedSeed(record.summary(self._batch_size), list(record.epochs))
+
+    def _keep_result(self, seed: int, ended: EndedSeed) -> None:
+        files = SeedFiles(self._folder, seed)
+        if files.read_result() != ended:
+            files.write_result(ended)
+        self._summaries[seed] = ended.summary
+        self._epochs[seed] = ended.epochs
+
+    def add_epochs(self, record: SeedRecord) -> None:
+        """Adds the seed's new epochs to metrics.jsonl."""
+        known = self._epochs[record.seed]
+        new = record.epochs[len(known) :]
+        known.extend(new)
+        if self._board is not None:
+            self._board.write({record.seed: known})
+        if not is_remote(self._folder):
+            append_file(self._folder / "metrics.jsonl", metric_lines(record.seed, new))
+        elif sum(map(len, self._epochs.values())) > _GROWTH * self._lines_written:
+            self._write_metrics()  # an object store cannot append
+
+    def before_checkpoint(self, record: SeedRecord) -> None:
+        """Stores the epochs that a checkpoint of `record` will point to."""
+        if record.status == "running":
+            kept = self._epochs_kept.get(record.seed, 0)
+            SeedFiles(self._folder, record.seed).write_epochs(record.epochs[kept:])
+            self._epochs_kept[record.seed] = len(record.epochs)
+
+    def end(self, record: SeedRecord) -> None:
+        """Stores the result of a seed that has finished or diverged."""
+        self._keep_result(record.seed, self._ended(record))
+        if len(self._summaries) > _GROWTH * self._summaries_written:
+            self._write_results()
+
+    def publish(self) -> RunResults:
+        """Brings both summary files up to date, in the order of the seeds, and returns results.json."""
+        self._write_metrics()
+        return self._write_results()
+
+    def _write_metrics(self) -> None:
+        lines = [metric_lines(seed, epochs) for seed, epochs in sorted(self._epochs.items())]
+        write_if_changed(self._folder / "metrics.jsonl", "".join(lines))
+        self._lines_written = sum(map(len, self._epochs.values()))
+
+    def _write_results(self) -> RunResults:
+        seeds = [self._summaries[seed] for seed in sorted(self._summaries)]
+        results = RunResults(format=RESULTS_FORMAT, parameters=self._parameters, seeds=seeds)
+        if seeds:
+            write_if_changed(self._folder / "results.json", json_text(results))
+        else:
+            (self._folder / "results.json").unlink(missing_ok=True)
+        self._summaries_written = len(seeds)
+        return results
