@@ -7,13 +7,14 @@ import jax
 import numpy as np
 
 from benchmarks.networks import ALPHA, LEARNING_RATE, Network
-from jaxgate.config import Config
-from jaxgate.config.files import load_config
+from jaxgate.config import Config, MeshConfig, load_config
 from jaxgate.data import Preprocessing
 from jaxgate.devices import runtime, sweep
+from jaxgate.devices.mesh import choose_layout
 from jaxgate.interop import from_torch
 from jaxgate.training import TrainState
 from jaxgate.training.program import Program, empty_totals
+from jaxgate.training.recipe import resolve_config
 
 UNCHANGED = Preprocessing(image_shape=(32, 32, 3), mean=(0,), std=(1,), class_names=tuple("0123456789"))
 
@@ -32,17 +33,20 @@ def config_for(network: Network) -> Config:
     )
 
 
+def program_for(network: Network) -> Program:
+    return Program(resolve_config(config_for(network), UNCHANGED).recipe, network.batch_size)
+
+
 def make_step(network: Network, weights: dict[str, Any], images: Any, labels: Any) -> Callable[[], Any]:
     runtime.keep_freed_memory()
-    config = config_for(network)
-    program = Program(config, UNCHANGED, network.batch_size)
-    layout = program.layout(config)
+    program = program_for(network)
+    layout = choose_layout(MeshConfig(), network.seeds, network.batch_size, program.cost.bytes_per_seed)
     state = jax.device_get(
         TrainState.create(from_torch(weights)[1], program.optimizer, rate_scale=LEARNING_RATE)
     )
     groups = [sweep.place([(state, empty_totals())], layout) for _ in range(0, network.seeds, layout.lanes)]
     batch = {"image": np.stack([images] * layout.lanes), "label": np.stack([labels] * layout.lanes)}
-    batch, (train_step, _) = jax.device_put(batch, layout.sharding("seed", "data")), program.lifted(layout)
+    batch, train_step = jax.device_put(batch, layout.sharding("seed", "data")), program.step(layout)
 
     def step() -> Any:
         for index, carry in enumerate(groups):

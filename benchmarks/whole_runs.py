@@ -12,8 +12,7 @@ from PIL import Image
 from benchmarks import workers
 from benchmarks.networks import NETWORKS
 from benchmarks.ours import UNCHANGED, config_for
-from jaxgate.config import Config
-from jaxgate.config.files import load_config
+from jaxgate.config import Config, load_config
 from jaxgate.data import Dataset, Split
 from jaxgate.devices import runtime
 from jaxgate.training import train

@@ -89,13 +89,12 @@ def describe_machine(names: list[str]) -> tuple[str, float, dict[str, float]]:
     """The device, its matrix-product rate, and each network's operations per image."""
     import jax
 
-    from benchmarks.ours import UNCHANGED, config_for
+    from benchmarks.ours import program_for
     from jaxgate._kernels import build
-    from jaxgate.study.estimate import matrix_product_rate
-    from jaxgate.training.program import Program
+    from jaxgate.study.training_cost import matrix_product_rate
 
     kernels = "with" if build.load() else "without"  # built here, so that no compile time includes it
-    flops = {name: Program(config_for(NETWORKS[name]), UNCHANGED, 128).cost.flops_per_image for name in names}
+    flops = {name: program_for(NETWORKS[name]).cost.flops_per_image for name in names}
     return (
         f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {kernels} the C++ kernels",
         max(matrix_product_rate() for _ in range(3)),

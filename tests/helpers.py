@@ -7,8 +7,11 @@ import jax
 import numpy as np
 from PIL import Image
 
-from jaxgate.config.files import load_config, merge
+from jaxgate.config import load_config
+from jaxgate.config.tables import merge
+from jaxgate.data import load_dataset
 from jaxgate.training import open_run
+from jaxgate.training.preparing import prepare_run
 
 
 class Tiny(nn.Module):
@@ -39,6 +42,17 @@ TINY = {
 
 def tiny(changes=None):
     return load_config(merge(TINY, changes or {}))
+
+
+def prepared(config):
+    return prepare_run(config, load_dataset(config.data))
+
+
+def contents(folder):
+    """Every file's bytes and time of change."""
+    return {
+        path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()
+    }
 
 
 def write_config(path, changes=None):

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxgate import InputError
-from jaxgate.config import Config
-from jaxgate.config.files import known_keys, load_config, parse_override
+from jaxgate.config import Config, load_config
+from jaxgate.config.tables import parse_override
+from jaxgate.config.validation import known_keys
 
 TEXT = '# café\nbase = "digits"\nseeds = [3, 1]\n\n[optimizer]\nlearning_rate = 1e-3\n'
 

@@ -3,12 +3,15 @@
 from jaxgate import _released
 from jaxgate.runs.importing import import_run
 from jaxgate.runs.stored_run import StoredRun, load_run, open_run
-from jaxgate.training.optimizers import make_optimizer
+from jaxgate.training.losses import Loss
+from jaxgate.training.optimizers import RatedOptimizer, make_optimizer
 from jaxgate.training.run import train
 from jaxgate.training.state import TrainState, init_state
 from jaxgate.training.step import make_train_step
 
 __all__ = [
+    "Loss",
+    "RatedOptimizer",
     "StoredRun",
     "TrainState",
     "import_run",

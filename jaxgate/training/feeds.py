@@ -1,49 +1,59 @@
 """Puts each step's batches on the mesh, as [lanes, batch, ...] arrays."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+import math
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Int, Shaped
 
-from jaxgate.config import Config
 from jaxgate.data import Dataset, Split
-from jaxgate.data.dataset import NO_LABEL
 from jaxgate.data.order import BatchOrder
 from jaxgate.data.stream import stream_images
 from jaxgate.devices.mesh import Layout
-from jaxgate.training.step import Batch
+from jaxgate.devices.shares import LocalShare
+from jaxgate.runs.scoring import Batch
 
 MAX_RESIDENT_BYTES = 2**30
 
+Rows = Int[np.ndarray, "lanes batch"]
+"""Indices into the training images, which the images of `data.mix_source` follow."""
 
-class LocalShare:
-    """The lanes and batch positions that this process's devices hold, and so all that it has to read."""
 
-    def __init__(self, layout: Layout, batch_size: int) -> None:
-        self._layout, self._shape = layout, (layout.lanes, batch_size)
-        blocks: Any = layout.sharding("seed", "data").addressable_devices_indices_map(self._shape).values()
-        self.lanes, self.positions = (
-            np.unique(np.concatenate([np.arange(self._shape[axis])[block[axis]] for block in blocks]))
-            for axis in (0, 1)
-        )
+@dataclass(frozen=True)
+class Batching:
+    """How training batches are made.
 
-    def assemble(self, local: np.ndarray) -> jax.Array:
-        """The global array of which `local`, over `lanes` and `positions`, is this process's part."""
+    Attributes:
+      batch_size: the labelled images in each.
+      foreign: the images from `data.mix_source` that join them.
+      stream: whether images are decoded from their files at each step.
+      random_resized_crop: whether a streamed image is cropped at random as it is decoded.
+    """
 
-        def block(index: Any) -> np.ndarray:
-            spans = []
-            for held, part, size in zip((self.lanes, self.positions), index, self._shape, strict=False):
-                spans.append(slice(*np.searchsorted(held, part.indices(size)[:2])))
-            return local[tuple(spans)]
+    batch_size: int
+    foreign: int = 0
+    stream: bool = False
+    random_resized_crop: bool = False
 
-        return self._layout.put((*self._shape, *local.shape[2:]), block, "seed", "data")
+    @property
+    def images(self) -> int:
+        """The size of a whole batch."""
+        return self.batch_size + self.foreign
+
+
+@dataclass(frozen=True)
+class _Source:
+    split: Split
+    per_batch: int
+    first_row: int
 
 
 @lru_cache(maxsize=8)
-def _gatherer(layout: Layout) -> Any:
+def _gatherer(layout: Layout) -> jax.stages.Wrapped:
     def gather(data: Batch, rows: jax.Array) -> Batch:
         return jax.tree.map(lambda column: column[rows], data)
 
@@ -51,81 +61,74 @@ def _gatherer(layout: Layout) -> Any:
     return jax.jit(gather, in_shardings=(layout.sharding(), sharded), out_shardings=sharded)
 
 
-def _worth_a_copy(store: Any, count: int, layout: Layout) -> bool:
+def _worth_a_copy(train: Split, count: int, layout: Layout) -> bool:
     """Whether to put `count` images on the device. A CPU already has an array in its own memory."""
-    if layout.on_cpu and isinstance(store, np.ndarray):
+    if layout.on_cpu and isinstance(train.store, np.ndarray):
         return False
-    size = count * np.prod(store.shape[1:]) * store.dtype.itemsize
+    size = count * math.prod(train.store.shape[1:]) * train.store.dtype.itemsize
     return size <= MAX_RESIDENT_BYTES and jax.process_count() == 1
 
 
 class TrainingFeed:
-    """Data that fits lives on the accelerator. Otherwise each process reads its own rows, step by step."""
+    """Data that fits lives on the accelerator. Otherwise each process reads its own rows, step by step.
 
-    def __init__(self, dataset: Dataset, config: Config, layout: Layout) -> None:
-        self._config, self._layout, self._share = config, layout, LocalShare(layout, config.images_per_batch)
-        self._sources = [(dataset.train, config.train.batch_size)]
-        if dataset.foreign is not None and config.foreign_per_batch:
-            self._sources.append((dataset.foreign, config.foreign_per_batch))
-        splits = [split for split, _ in self._sources]
-        self._starts = np.cumsum([0, *map(len, splits)])
-        self._labels = np.concatenate([split.labels for split in splits])
+    Args:
+      dataset: its training split is fed, with any foreign images.
+      batching: the size and the making of a batch.
+      layout: the devices to put the batches on.
+    """
+
+    def __init__(self, dataset: Dataset, batching: Batching, layout: Layout) -> None:
+        self._train = dataset.train
+        self._batching = batching
+        self._layout = layout
+        self._share = LocalShare(layout, batching.images)
+        self._sources = [_Source(dataset.train, batching.batch_size, first_row=0)]
+        if dataset.foreign is not None and batching.foreign:
+            self._sources.append(_Source(dataset.foreign, batching.foreign, first_row=len(dataset.train)))
+        self._labels = np.concatenate([source.split.labels for source in self._sources])
         self._resident = None
-        if not config.data.stream and _worth_a_copy(dataset.train.store, self._starts[-1], layout):
-            data = {"image": np.concatenate([split.images() for split in splits]), "label": self._labels}
-            self._resident = jax.device_put(data, layout.sharding())
+        if not batching.stream and _worth_a_copy(dataset.train, len(self._labels), layout):
+            images = np.concatenate([source.split.images() for source in self._sources])
+            self._resident = jax.device_put({"image": images, "label": self._labels}, layout.sharding())
 
-    def _row_chooser(self, seeds: Sequence[int]) -> Callable[[int], np.ndarray]:
-        orders = [
-            [BatchOrder(len(split), size, seed, stream) for stream, (split, size) in enumerate(self._sources)]
+    def _row_chooser(self, seeds: Sequence[int]) -> Callable[[int], Rows]:
+        orders = {
+            (seed, index): BatchOrder(len(source.split), source.per_batch, seed, index)
             for seed in seeds
-        ]
+            for index, source in enumerate(self._sources)
+        }
 
-        def rows(step: int) -> np.ndarray:
-            lanes = [[order.at(step) + self._starts[i] for i, order in enumerate(lane)] for lane in orders]
-            return np.array([np.concatenate(lane) for lane in lanes], np.int32)
+        def one_lane(seed: int, step: int) -> np.ndarray:
+            sources = enumerate(self._sources)
+            return np.concatenate([orders[seed, i].at(step) + source.first_row for i, source in sources])
 
-        return rows
+        return lambda step: np.array([one_lane(seed, step) for seed in seeds], np.int32)
 
-    def _read(self, rows: np.ndarray) -> np.ndarray:
-        store = self._sources[0][0].store
+    def _read(self, rows: Rows) -> Shaped[np.ndarray, "lanes batch height width channels"]:
+        store = self._train.store
         images = np.empty((*rows.shape, *store.shape[1:]), store.dtype)
-        for start, (split, _) in zip(self._starts, self._sources, strict=False):
-            inside = (rows >= start) & (rows < start + len(split))
-            images[inside] = split.images(rows[inside] - start)
+        for source in self._sources:
+            inside = (rows >= source.first_row) & (rows < source.first_row + len(source.split))
+            images[inside] = source.split.images(rows[inside] - source.first_row)
         return images
 
     def batches(self, seeds: Sequence[int], steps: range) -> Generator[Batch, None, None]:
-        """`seeds` has one entry for each lane."""
-        share, config = self._share, self._config
+        """Yields the batch of each step. `seeds` has one entry for each lane."""
+        share, batching = self._share, self._batching
         seeds = [seeds[lane] for lane in share.lanes]
-        rows = self._row_chooser(seeds)
+        rows_at = self._row_chooser(seeds)
         if self._resident is not None:
             for step in steps:
-                yield _gatherer(self._layout)(self._resident, rows(step))
+                yield _gatherer(self._layout)(self._resident, rows_at(step))
             return
-        if config.data.stream:
-            train, size = self._sources[0]
+        if batching.stream:
             pixels = stream_images(
-                train, seeds, size, share.positions, steps, config.data.random_resized_crop
+                self._train, seeds, batching.batch_size, share.positions, steps, batching.random_resized_crop
             )
         else:
-            pixels = (self._read(rows(step)[:, share.positions]) for step in steps)
+            pixels = (self._read(rows_at(step)[:, share.positions]) for step in steps)
         with closing(pixels):
             for step, images in zip(steps, pixels, strict=True):
-                labels = self._labels[rows(step)[:, share.positions]]
+                labels = self._labels[rows_at(step)[:, share.positions]]
                 yield {"image": share.assemble(images), "label": share.assemble(labels)}
-
-
-def evaluation_batches(split: Split, batch_size: int, layout: Layout) -> Iterator[Batch]:
-    """Every example once, the same for each lane. The last batch is padded with unlabelled copies."""
-    batch_size += -batch_size % layout.data_shards
-    share = LocalShare(layout, batch_size)
-    for start in range(0, len(split), batch_size):
-        wanted = start + share.positions
-        indices = np.minimum(wanted, len(split) - 1)
-        labels = np.where(wanted < len(split), split.labels[indices], NO_LABEL).astype(np.int32)
-        yield {
-            name: share.assemble(np.broadcast_to(column, (len(share.lanes), *column.shape)))
-            for name, column in (("image", split.images(indices)), ("label", labels))
-        }

@@ -1,213 +1,168 @@
-"""Trains a group of seeds side by side: steps, epochs, divergence and checkpoints."""
+"""Trains a group of seeds side by side, and decides when to stop for an epoch, a checkpoint or a signal."""
 
-import logging
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from etils import epath
 
-from jaxgate.config import Config
-from jaxgate.data import Dataset
 from jaxgate.devices import hosts, signals, sweep
-from jaxgate.devices.mesh import Layout
 from jaxgate.errors import Interrupted
 from jaxgate.runs.checkpoints import SeedCheckpoints
-from jaxgate.runs.records import SeedRecord
+from jaxgate.runs.ledger import Ledger
+from jaxgate.runs.records import SeedFiles
+from jaxgate.runs.scoring import Batch
 from jaxgate.training.feeds import TrainingFeed
-from jaxgate.training.optimizers import make_schedule
-from jaxgate.training.probing import RunProbes
-from jaxgate.training.program import Program, empty_totals
-from jaxgate.training.progress import ProgressView
-from jaxgate.training.state import TrainState
+from jaxgate.training.preparing import PreparedRun
+from jaxgate.training.program import Carry, empty_totals
+from jaxgate.training.progress import Watcher
+from jaxgate.training.seeds import Seed, bring_up_to
 
-# The host queues about this much work before it waits for the device and looks for a signal.
+# The host queues about this much work, a stretch, before it waits for the device and looks for a signal.
 _SECONDS_PER_STRETCH = 1.5
-
-log = logging.getLogger(__name__)
-
-
-@dataclass
-class Seed:
-    """One seed on the host."""
-
-    record: SeedRecord
-    state: TrainState
-    totals: dict[str, np.ndarray]
-    best: Any = None  # the variables of `record.best_epoch`
+_MAX_GROWTH_OF_A_STRETCH = 8
 
 
-def _rank(epoch: dict[str, Any]) -> tuple[float, float]:
-    """Higher is better. With no validation split, the latest epoch wins."""
-    if "validation_accuracy" not in epoch:
-        return epoch["epoch"], 0
-    return epoch["validation_accuracy"], -epoch["validation_loss"]
+class _Decision(NamedTuple):
+    stop_signal: int  # 0 if there is none
+    save: bool
 
 
-@dataclass
+def _running(seeds: list[Seed]) -> list[Seed]:
+    return [seed for seed in seeds if seed.is_running]
+
+
 class Loop:
-    config: Config
-    dataset: Dataset
-    program: Program
-    layout: Layout
-    folder: epath.Path
-    view: ProgressView
-    publish: Callable[[], Any]
-    steps_done: int  # over all seeds of the run
+    """The training loop of one run.
 
-    def __post_init__(self) -> None:
-        self._feed = TrainingFeed(self.dataset, self.config, self.layout)
-        self._probes = RunProbes(self.config, self.program.model, self.dataset)
-        self._schedule = make_schedule(
-            self.config.optimizer, self.program.steps_per_epoch, self.config.train.epochs
-        )
-        self._last_save, self._stretch = time.monotonic(), 1
+    Args:
+      run: what to train.
+      folder: where its checkpoints go.
+      ledger: the writer of its records.
+      watcher: is told of the progress.
+      steps_left: over all the seeds that this command will train.
+    """
+
+    def __init__(
+        self, run: PreparedRun, folder: epath.Path, ledger: Ledger, watcher: Watcher, steps_left: int
+    ) -> None:
+        self._run = run
+        self._folder = folder
+        self._ledger = ledger
+        self._watcher = watcher
+        self._steps_left = steps_left
+        self._feed = TrainingFeed(run.dataset, run.batching, run.layout)
+        self._last_save = time.monotonic()
+        self._steps_per_stretch = 1
 
     def finish(self, group: list[Seed]) -> None:
         """Trains every seed of the group to its end.
 
         A kill between two seeds' saves leaves them at different steps. Those behind catch up first.
         """
-        while running := [seed for seed in group if seed.record.status == "running"]:
+        while running := _running(group):
             first, *later = sorted({seed.record.step for seed in running})
-            self._advance([seed for seed in running if seed.record.step == first], later)
+            cohort = [seed for seed in running if seed.record.step == first]
+            self._advance(cohort, until=min([*later, self._run.program.total_steps]))
 
-    def _advance(self, cohort: list[Seed], later_steps: list[int]) -> None:
-        layout, per_epoch, every = (
-            self.layout,
-            self.program.steps_per_epoch,
-            self.config.checkpoint.every_steps,
-        )
-        step, until = cohort[0].record.step, min([*later_steps, self.program.total_steps])
+    def _advance(self, cohort: list[Seed], until: int) -> None:
+        """Trains seeds that stand at one step, in stretches, until a later step."""
+        layout, step = self._run.layout, cohort[0].record.step
         carry = sweep.place([(seed.state, seed.totals) for seed in cohort], layout)
         lanes = sweep.fill_lanes([seed.record.seed for seed in cohort], layout)
         with closing(self._feed.batches(lanes, range(step, until))) as batches:
-            while step < until and any(seed.record.status == "running" for seed in cohort):
-                limits = (
-                    self._stretch,
-                    until - step,
-                    per_epoch - step % per_epoch,
-                    every and every - step % every,
-                )
-                count = min(limit for limit in limits if limit)
+            while step < until and _running(cohort):
+                count = self._next_stretch(step, until)
                 carry = self._run_stretch(carry, batches, count, cohort)
                 step += count
-                stop_signal, save = self._agree(step)
-
-                ends_epoch = step % per_epoch == 0
-                broken = any(
-                    s.record.status == "running" and not np.isfinite(s.totals["loss"]) for s in cohort
-                )
-                if not (ends_epoch or save or broken or step == until):
-                    continue
-                for seed, state in zip(cohort, sweep.fetch(carry[0], layout, len(cohort)), strict=True):
-                    seed.state = state
-                self._settle([seed for seed in cohort if seed.record.status == "running"], step, save)
+                decision = self._decide(step)
+                ends_epoch = step % self._run.program.steps_per_epoch == 0
+                any_diverged = not all(seed.has_finite_loss for seed in _running(cohort))
+                if ends_epoch or any_diverged or decision.save or step == until:
+                    self._take_stock(cohort, carry, step, decision.save)
                 if ends_epoch:
                     carry = carry[0], sweep.place([empty_totals()], layout)
-                if stop_signal:
-                    raise Interrupted(stop_signal)
+                if decision.stop_signal:
+                    raise Interrupted(decision.stop_signal)
 
-    def _run_stretch(self, carry: Any, batches: Any, count: int, cohort: list[Seed]) -> Any:
-        train_step, _ = self.program.lifted(self.layout)
-        compiled = self.layout in self.program.compiled_layouts
+    def _next_stretch(self, step: int, until: int) -> int:
+        """A stretch never passes the end of an epoch, or a step at which a checkpoint is due."""
+        limits = [self._steps_per_stretch, until - step]
+        for period in (self._run.program.steps_per_epoch, self._run.checkpoint.every_steps):
+            if period is not None:
+                limits.append(period - step % period)
+        return min(limits)
+
+    def _run_stretch(self, carry: Carry, batches: Iterator[Batch], count: int, cohort: list[Seed]) -> Carry:
+        program, layout = self._run.program, self._run.layout
+        train_step = program.step(layout)
+        was_compiled = layout in program.compiled_layouts
         started = time.perf_counter()
         for batch in islice(batches, count):
             carry = train_step(carry, batch)
-        totals = sweep.fetch(carry[1], self.layout, len(cohort))
+        totals = sweep.fetch(carry[1], layout, len(cohort))
         jax.block_until_ready(carry)
-        pace = (time.perf_counter() - started) / count
-        self.program.compiled_layouts.add(self.layout)
+        seconds_per_step = (time.perf_counter() - started) / count
+        program.compiled_layouts.add(layout)
 
         for seed, sums in zip(cohort, totals, strict=True):
-            if seed.record.status == "running":
+            if seed.is_running:
                 seed.totals = sums
-                self.steps_done += count
-                if compiled:
-                    seed.record.timed_steps += count
-                    seed.record.timed_seconds += pace * count / len(cohort)
-        if compiled:
-            self._stretch = min(max(1, round(_SECONDS_PER_STRETCH / pace)), 8 * self._stretch)
-            left = len(self.config.seeds) * self.program.total_steps - self.steps_done
-            rate = len(cohort) / pace
-            self.view.update(self.steps_done, rate * self.config.train.batch_size, left / rate)
+                self._steps_left -= count
+        if was_compiled:
+            self._note_pace(cohort, count, seconds_per_step)
         return carry
 
-    def _agree(self, step: int) -> tuple[int, bool]:
-        """Any process's signal stops them all, and process 0's clock decides the rest."""
-        policy = self.config.checkpoint
-        due = time.monotonic() - self._last_save >= policy.every_seconds
-        votes = hosts.share(np.array([signals.pending(), due, self._stretch], np.int32))
-        stop_signal, self._stretch = int(votes[:, 0].max()), int(votes[0, 2])
-        return stop_signal, bool(
-            stop_signal or votes[0, 1] or (policy.every_steps and step % policy.every_steps == 0)
-        )
+    def _note_pace(self, cohort: list[Seed], count: int, seconds_per_step: float) -> None:
+        seconds_per_seed_step = seconds_per_step / len(cohort)
+        for seed in _running(cohort):
+            seed.record.timed_steps += count
+            seed.record.timed_seconds += count * seconds_per_seed_step
+        wanted = max(1, round(_SECONDS_PER_STRETCH / seconds_per_step))
+        self._steps_per_stretch = min(wanted, _MAX_GROWTH_OF_A_STRETCH * self._steps_per_stretch)
+        self._watcher.stepped(self._steps_left, seconds_per_seed_step)
 
-    def _settle(self, seeds: list[Seed], step: int, save: bool) -> None:
-        """Brings the records up to `step`, and saves those that are due or have ended."""
-        per_epoch = self.program.steps_per_epoch
-        for seed in seeds:
-            seed.record.step = step
-            if not np.isfinite(seed.totals["loss"]):
-                epoch_start = (step - 1) // per_epoch * per_epoch
-                self._mark_diverged(seed, epoch_start + int(seed.totals["finite_steps"]) + 1)
-        sound = [seed for seed in seeds if seed.record.status == "running"]
-        if sound and step % per_epoch == 0:
-            self._end_epoch(sound, step)
-        if sound and step == self.program.total_steps:
-            self._conclude(sound)
-        for seed in seeds:
-            if save or seed.record.status != "running":
-                arrays = {"state": seed.state, "totals": seed.totals, "best": seed.best or {}}
-                checkpoints = SeedCheckpoints(self.folder, seed.record.seed)
-                checkpoints.save(arrays, seed.record.to_json(), self.config.checkpoint.keep)
-                self._last_save = time.monotonic()
-        self.publish()
+    def _decide(self, step: int) -> _Decision:
+        """The processes agree. Any one's signal stops them all, and process 0's clock decides the rest."""
+        policy = self._run.checkpoint
+        due_by_clock = time.monotonic() - self._last_save >= policy.every_seconds
+        votes = hosts.share(np.array([signals.pending(), due_by_clock, self._steps_per_stretch], np.int32))
+        stop_signal = int(votes[:, 0].max())
+        _, due_by_clock, self._steps_per_stretch = votes[0].tolist()
+        due_by_step = policy.every_steps is not None and step % policy.every_steps == 0
+        return _Decision(stop_signal, save=bool(stop_signal or due_by_clock or due_by_step))
 
-    def _mark_diverged(self, seed: Seed, step: int) -> None:
-        seed.record.status, seed.record.diverged_at_step = "diverged", step
-        self.steps_done += self.program.total_steps - seed.record.step
-        log.warning("Seed %d diverged at step %d: its loss is not finite", seed.record.seed, step)
-
-    def _end_epoch(self, seeds: list[Seed], step: int) -> None:
-        per_epoch, validation = self.program.steps_per_epoch, self.dataset.validation
-        variables = [seed.state.variables for seed in seeds]
-        scores = self.program.evaluate(variables, validation, self.layout) if validation else None
-        for index, seed in enumerate(seeds):
-            record = seed.record
-            epoch = {
-                "epoch": step // per_epoch,
-                "step": step,
-                "learning_rate": float(self._schedule(step - 1)),
-                "train_loss": float(seed.totals["loss"]) / per_epoch,
-                "train_accuracy": float(seed.totals["accuracy"]) / per_epoch,
-                "seconds": record.seconds_per_step and record.seconds_per_step * step,
-            }
-            if scores:
-                epoch |= {f"validation_{key}": scores[index][key] for key in ("accuracy", "loss")}
-            finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(variables[index]))
-            if finite and epoch.get("validation_loss", 0) is not None:
-                epoch |= self._probes.each_epoch(variables[index])
-                if record.best_epoch is None or _rank(epoch) > _rank(record.epochs[record.best_epoch - 1]):
-                    record.best_epoch, seed.best = step // per_epoch, variables[index]
-            record.epochs.append(epoch)
-            seed.totals = empty_totals()
-        self.view.epoch_done(seeds[0].record.epochs[-1])
-
-    def _conclude(self, seeds: list[Seed]) -> None:
-        """The only place that reads the test split."""
+    def _take_stock(self, cohort: list[Seed], carry: Carry, step: int, save: bool) -> None:
+        """Fetches the states, updates the records, and saves the seeds that are due or have ended."""
+        for seed, state in zip(cohort, sweep.fetch(carry[0], self._run.layout, len(cohort)), strict=True):
+            seed.state = state
+        seeds = _running(cohort)
+        bring_up_to(step, self._run, seeds)
         for seed in seeds:
-            if seed.best is None:
-                self._mark_diverged(seed, seed.record.step)
-        seeds = [seed for seed in seeds if seed.best is not None]
-        if seeds and self.dataset.test:
-            scores = self.program.evaluate([seed.best for seed in seeds], self.dataset.test, self.layout)
-            for seed, score in zip(seeds, scores, strict=True):
-                seed.record.test = score
-        for seed in seeds:
-            seed.record.status, seed.record.noise = "finished", self._probes.at_end(seed.best)
+            hosts.on_primary(partial(self._ledger.add_epochs, seed.record))
+            if save or not seed.is_running:
+                self._save(seed)
+            if not seed.is_running:
+                self._steps_left -= self._run.program.total_steps - step
+        if seeds[0].record.epochs:
+            self._watcher.epoch_done(seeds[0].record.epochs[-1])
+
+    def _save(self, seed: Seed) -> None:
+        record = seed.record
+
+        def write_what_the_checkpoint_implies() -> None:
+            self._ledger.before_checkpoint(record)
+            if seed.predictions is not None:
+                SeedFiles(self._folder, record.seed).write_predictions(seed.predictions)
+
+        hosts.on_primary(write_what_the_checkpoint_implies)
+        arrays = {"state": seed.state, "totals": seed.totals, "best": seed.best or {}}
+        SeedCheckpoints(self._folder, record.seed).save(arrays, record, self._run.checkpoint.keep)
+        self._last_save = time.monotonic()
+        if not seed.is_running:
+            hosts.on_primary(partial(self._ledger.end, record))

@@ -1,20 +1,23 @@
 """Starts a run from another run's network."""
 
 from collections.abc import Callable
-from typing import Any
 
 import flax.linen as nn
 import jax
 
 from jaxgate._io.storage import digest
-from jaxgate.config import Config
-from jaxgate.config.files import validate
+from jaxgate._types import Variables
+from jaxgate.config import Config, PretrainedConfig
+from jaxgate.config.validation import validate
 from jaxgate.data import Preprocessing
 from jaxgate.errors import InputError
 from jaxgate.interop.retrofitting import transplant
 from jaxgate.models import Backbone
 from jaxgate.runs.checkpoints import SeedCheckpoints
 from jaxgate.runs.stored_run import open_run
+
+Starter = Callable[[Variables], Variables]
+"""Lays the pretrained variables over a seed's fresh ones."""
 
 
 def inherit(config: Config) -> Config:
@@ -28,37 +31,34 @@ def inherit(config: Config) -> Config:
         model.setdefault("gate_bias_init", 0.0)  # a gate of exactly 1/2 is undone without rounding
     known = source.preprocessing
     height, width, channels = known.image_shape
-    data = {"mean": known.mean, "std": known.std, "crop_fraction": known.crop_fraction}
-    data |= {"image_size": height} if height == width else {}
-    data |= {"channels": channels} if channels in (1, 3) else {}
+    data: dict[str, object] = {"mean": known.mean, "std": known.std, "crop_fraction": known.crop_fraction}
+    if height == width:
+        data["image_size"] = height
+    if channels in (1, 3):
+        data["channels"] = channels
     return validate(Config, given | {"model": model, "data": data | given.get("data", {})})
 
 
-def identify(config: Config) -> dict[str, str]:
-    if config.pretrained.run is None:
+def identify(config: PretrainedConfig) -> dict[str, str]:
+    """A hash of the pretrained weights under the key "pretrained", or nothing if there are none."""
+    if config.run is None:
         return {}
-    run, seed = open_run(config.pretrained.run), config.pretrained.seed
-    checkpoint = SeedCheckpoints(run.folder, seed).path(run.latest_record(seed)["step"])
+    run = open_run(config.run)
+    checkpoint = SeedCheckpoints(run.folder, config.seed).path(run.latest_record(config.seed)["step"])
     return {"pretrained": digest((checkpoint / "manifest.json").read_text())[:16]}
 
 
-def make_starter(
-    config: Config, model: nn.Module, preprocessing: Preprocessing
-) -> Callable[[Any], Any] | None:
-    """A function that lays the pretrained variables over a seed's fresh ones."""
-    if config.pretrained.run is None:
+def make_starter(config: PretrainedConfig, model: nn.Module, preprocessing: Preprocessing) -> Starter | None:
+    """Checks that the pretrained weights fit `model`. Returns None if the config names none."""
+    if config.run is None:
         return None
-    source = open_run(config.pretrained.run)
-    if config.pretrained.keep_head and len(source.preprocessing.class_names) != len(
-        preprocessing.class_names
-    ):
+    source = open_run(config.run)
+    same_width = len(source.preprocessing.class_names) == len(preprocessing.class_names)
+    if config.keep_head and not same_width:
         raise InputError("pretrained.keep_head needs data with as many classes as the pretrained network has")
-    trained = jax.device_get(source.variables(config.pretrained.seed))
-    if (
-        not config.pretrained.keep_head
-        and not isinstance(model, Backbone)
-        and "head" not in trained["params"]
-    ):
+    trained = jax.device_get(source.variables(config.seed))
+    has_head = isinstance(model, Backbone) or "head" in trained["params"]
+    if not config.keep_head and not has_head:
         raise InputError("name your model's last layer 'head', or set pretrained.keep_head=true")
-    fresh = () if config.pretrained.keep_head else ("head",)
-    return transplant(model, trained, jax.ShapeDtypeStruct((2, *preprocessing.image_shape), "float32"), fresh)
+    example = jax.ShapeDtypeStruct((2, *preprocessing.image_shape), "float32")
+    return transplant(model, trained, example, fresh=() if config.keep_head else ("head",))

@@ -1,43 +1,52 @@
 """Runs the probes that a config switches on. They see training and validation images only."""
 
-from typing import Any
+from typing import cast
 
 import flax.linen as nn
 import numpy as np
 
-from jaxgate.config import Config
+from jaxgate._types import Variables
+from jaxgate.config import ProbeConfig
 from jaxgate.data import Dataset, Split
-from jaxgate.models import build_model
 from jaxgate.probes import batch_noise, gate_statistics
+from jaxgate.runs.shapes import NoiseRecord
 
 _GATE_IMAGES = 128
 _NOISE_POOL = 1024
 
 
 class RunProbes:
-    def __init__(self, config: Config, model: nn.Module, dataset: Dataset) -> None:
-        self._config, self._model, self._dataset = config.probes, model, dataset
-        if config.model.stats_group_size:  # the noise probe sets the size of the statistics' batch itself
-            ungrouped = config.model.model_copy(update={"stats_group_size": None})
-            self._model = build_model(ungrouped, dataset.num_classes)
+    """Measures one run's networks.
+
+    Args:
+      config: which probes are on.
+      model: the network.
+      dataset: the images to probe it with.
+    """
+
+    def __init__(self, config: ProbeConfig, model: nn.Module, dataset: Dataset) -> None:
+        self._config = config
+        self._model = model
+        self._dataset = dataset
 
     def _sample(self, split: Split, count: int) -> tuple[np.ndarray, np.ndarray]:
         indices = np.random.RandomState(0).permutation(len(split))[:count]
         return self._dataset.preprocessing.normalise(split.images(indices)), split.labels[indices]
 
-    def each_epoch(self, variables: Any) -> dict[str, Any]:
+    def gates(self, variables: Variables) -> dict[str, dict[str, float]] | None:
+        """By layer, the statistics of its gate. None if that probe is off."""
         if not self._config.gates:
-            return {}
+            return None
         images, _ = self._sample(self._dataset.validation or self._dataset.train, _GATE_IMAGES)
-        return {"gates": gate_statistics(self._model, variables, images)}
+        return cast("dict[str, dict[str, float]]", gate_statistics(self._model, variables, images))
 
-    def at_end(self, variables: Any) -> list[dict[str, Any]] | None:
+    def noise(self, variables: Variables) -> list[NoiseRecord] | None:
+        """The batch noise of each norm layer at each batch size. None if that probe is off."""
         config = self._config
         if not config.noise:
             return None
-        images, labels = self._sample(
-            self._dataset.train, max(_NOISE_POOL, 4 * max(config.noise_batch_sizes))
-        )
+        pool_size = max(_NOISE_POOL, 4 * max(config.noise_batch_sizes))
+        images, labels = self._sample(self._dataset.train, pool_size)
         return batch_noise(
             self._model,
             variables,

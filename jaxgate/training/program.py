@@ -1,155 +1,167 @@
-"""The compiled functions of one arm. All its seeds and learning rates share them."""
+"""The compiled functions of one recipe. All its seeds and learning rates share them."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import TypedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
-from jaxgate.config import Config
-from jaxgate.data import Dataset, Preprocessing, Split
-from jaxgate.data.augment import Augment
 from jaxgate.devices import sweep
-from jaxgate.devices.mesh import Layout, choose_layout
+from jaxgate.devices.mesh import Layout
 from jaxgate.errors import InputError
 from jaxgate.layers.calls import frozen_gate_paths
-from jaxgate.models import build_model, check_model, count_parameters
+from jaxgate.models import check_model, count_parameters
 from jaxgate.models.cost import Cost, estimate_cost
-from jaxgate.models.parts import import_factory
-from jaxgate.training.feeds import evaluation_batches
-from jaxgate.training.optimizers import make_optimizer
+from jaxgate.runs.scoring import Batch, Scorer
+from jaxgate.training.optimizers import RatedOptimizer
+from jaxgate.training.recipe import Recipe, ResolvedConfig
 from jaxgate.training.state import TrainState, init_state
-from jaxgate.training.step import Batch, make_eval_step, make_train_step
+from jaxgate.training.step import make_train_step
 
-_PROGRAMS_KEPT = 4
-_programs: OrderedDict[Any, "Program"] = OrderedDict()
+# A study comes back to each of its arms in every round, and should not compile them again.
+_PROGRAMS_KEPT = 32
 
 
-def empty_totals() -> dict[str, np.ndarray]:
+class Totals(TypedDict):
     """An epoch's running sums. They live on the device, so the loop need not wait for each step."""
-    return {name: np.zeros((), np.float32) for name in ("loss", "accuracy", "finite_steps")}
+
+    loss: Float[Array | np.ndarray, ""]
+    accuracy: Float[Array | np.ndarray, ""]
+    finite_steps: Float[Array | np.ndarray, ""]  # the steps before the loss stopped being finite
+
+
+Carry = tuple[TrainState, Totals]
+"""What one step hands to the next."""
+
+
+def empty_totals() -> Totals:
+    """The sums at the start of an epoch."""
+    loss, accuracy, finite_steps = (np.zeros((), np.float32) for _ in range(3))
+    return Totals(loss=loss, accuracy=accuracy, finite_steps=finite_steps)
 
 
 class Program:
-    """Building one checks the config against the data and the devices, and compiles nothing."""
+    """Building one checks the recipe against the data, and compiles nothing.
 
-    def __init__(self, config: Config, preprocessing: Preprocessing, train_examples: int) -> None:
-        self._config, self.preprocessing = config, preprocessing
-        self.steps_per_epoch = train_examples // config.train.batch_size
+    Args:
+      recipe: the model, the optimizer and the rest.
+      train_examples: the size of the training split.
+
+    Raises:
+      InputError: if the model cannot run, or a batch is larger than the training split.
+    """
+
+    def __init__(self, recipe: Recipe, train_examples: int) -> None:
+        self.recipe = recipe
+        self.model = recipe.model
+        self.steps_per_epoch = train_examples // recipe.batch_size
         if not self.steps_per_epoch:
             raise InputError(
-                f"a batch of {config.train.batch_size} is more than the {train_examples} training images; "
+                f"a batch of {recipe.batch_size} is more than the {train_examples} training images; "
                 "lower train.batch_size"
             )
-        self.total_steps = self.steps_per_epoch * config.train.epochs
-        shape, classes = preprocessing.image_shape, len(preprocessing.class_names)
-        dtype = jnp.bfloat16 if config.train.dtype == "bfloat16" else None
-        self.model = build_model(config.model, classes, dtype=dtype)
-        self.variable_shapes = check_model(self.model, shape, classes)
+        self.total_steps = self.steps_per_epoch * recipe.epochs
+        self._image_shape = recipe.preprocessing.image_shape
+        self._classes = len(recipe.preprocessing.class_names)
+        self.variable_shapes = check_model(self.model, self._image_shape, self._classes)
         if not self.variable_shapes.get("params"):
             raise InputError("the model has no parameters to train")
         self.parameters = count_parameters(self.variable_shapes["params"])
+        self.optimizer = self._fit_optimizer()
+        self.scorer = Scorer(self.model, recipe.preprocessing, recipe.eval_batch_size, recipe.fast_paths)
         self.compiled_layouts: set[Layout] = set()
-        self._lifted: dict[Layout, tuple[Any, Any]] = {}
+        self._steps: dict[Layout, jax.stages.Wrapped] = {}
+
+    def _fit_optimizer(self) -> RatedOptimizer:
+        params, optimizer = self.variable_shapes["params"], self.recipe.optimizer
+        has_gates = any(path[-1].key == "gate_bias" for path, _ in jax.tree.leaves_with_path(params))
+        frozen = frozen_gate_paths(lambda: self._initial_variables()) if has_gates else []
+        unit = optimizer.shape.schedule(1.0, self.steps_per_epoch, self.recipe.epochs)
+        return optimizer.for_any_rate(unit, params, frozen)
+
+    def _initial_variables(self) -> object:
+        return self.model.init(jax.random.key(0), jnp.zeros((2, *self._image_shape)), train=False)
 
     @cached_property
     def cost(self) -> Cost:
-        return estimate_cost(self.model, self.variable_shapes, self.preprocessing.image_shape)
-
-    @cached_property
-    def optimizer(self) -> Any:
-        """At a learning rate of 1. Each state's `rate_scale` holds the real one."""
-        images = jnp.zeros((2, *self.preprocessing.image_shape))
-        frozen = frozen_gate_paths(lambda: self.model.init(jax.random.key(0), images, train=False))
-        unit = self._config.optimizer.model_copy(update={"learning_rate": 1.0})
-        return make_optimizer(unit, self.steps_per_epoch, self._config.train.epochs, frozen)
-
-    def layout(self, config: Config) -> Layout:
-        return choose_layout(
-            config.mesh,
-            len(config.seeds),
-            config.images_per_batch,
-            lambda size: self.cost.bytes_per_seed(size),
-        )
-
-    def _init_one(self, seed: Any) -> TrainState:
-        return init_state(self.model, self.optimizer, self.preprocessing.image_shape, seed)
+        """The work and the memory of one seed, roughly."""
+        return estimate_cost(self.model, self.variable_shapes, self._image_shape)
 
     @cached_property
     def state_shapes(self) -> TrainState:
+        """A state with a shape in place of each array."""
         return jax.eval_shape(lambda v: TrainState.create(v, self.optimizer), self.variable_shapes)
 
     @cached_property
-    def _init(self) -> Any:
-        return jax.jit(jax.vmap(self._init_one))
+    def _initialise(self) -> jax.stages.Wrapped:
+        def initialise(seed: Array, rate: Array) -> TrainState:
+            return init_state(self.model, self.optimizer, self._image_shape, seed, rate)
+
+        return jax.jit(jax.vmap(initialise, (0, None)))
 
     def initial_states(self, seeds: Sequence[int], learning_rate: float, layout: Layout) -> list[TrainState]:
-        """Host states. Each process makes the same ones on its own device."""
+        """One host state for each seed. Each process makes the same ones on its own device."""
         states, width = [], layout.seeds_per_device
         for start in range(0, len(seeds), width):
             group = seeds[start : start + width]
-            stacked = jax.device_get(self._init(np.resize(np.array(group, np.uint32), width)))
+            padded = np.resize(np.array(group, np.uint32), width)
+            stacked = jax.device_get(self._initialise(padded, np.float32(learning_rate)))
             states += [jax.tree.map(lambda x, i=i: np.array(x[i]), stacked) for i in range(len(group))]
-        return [state.replace(rate_scale=np.array(learning_rate, np.float32)) for state in states]
+        return states
 
-    def lifted(self, layout: Layout) -> tuple[Any, Any]:
-        """`step((state, totals), batch)` and `evaluate(variables, batch)` over the layout's lanes."""
-        if layout not in self._lifted:
-            config = self._config
-            # The fast kernels walk along the batch, which would gather a sharded one.
-            fast = config.train.fast_paths and layout.data_shards == 1
-            step = make_train_step(
-                self.model,
-                self.optimizer,
-                augment=Augment(self.preprocessing, config.data.crop_padding, config.data.flip),
-                label_smoothing=config.train.label_smoothing,
-                fast_paths=fast,
-            )
+    def step(self, layout: Layout) -> jax.stages.Wrapped:
+        """`step(carry, batch) -> carry`, over the layout's lanes."""
+        if layout not in self._steps:
+            self._steps[layout] = self._lift_step(layout)
+        return self._steps[layout]
 
-            def accumulate(carry: Any, batch: Batch) -> Any:
-                state, metrics = step(carry[0], batch)
-                totals = {name: carry[1][name] + value for name, value in metrics.items()}
-                return state, totals | {
-                    "finite_steps": carry[1]["finite_steps"] + jnp.isfinite(totals["loss"])
-                }
-
-            evaluate = make_eval_step(self.model, self.preprocessing.normalise, fast)
-            self._lifted[layout] = sweep.lift(accumulate, layout, donate=True), sweep.lift(evaluate, layout)
-        return self._lifted[layout]
-
-    def evaluate(self, variables: Sequence[Any], split: Split, layout: Layout) -> list[dict[str, Any]]:
-        """Each seed's accuracy and mean loss over every example. A loss that is not finite is None."""
-        placed, train = sweep.place(variables, layout), self._config.train
-        batches = evaluation_batches(split, train.eval_batch_size or train.batch_size, layout)
-        sums = sweep.fetch(
-            [self.lifted(layout)[1](placed, batch) for batch in batches], layout, len(variables)
+    def _lift_step(self, layout: Layout) -> jax.stages.Wrapped:
+        recipe = self.recipe
+        train_step = make_train_step(
+            self.model,
+            self.optimizer,
+            augment=recipe.augment,
+            batch_augment=recipe.batch_augment,
+            num_classes=self._classes,
+            loss=recipe.loss,
+            label_smoothing=recipe.label_smoothing,
+            fast_paths=recipe.fast_paths and layout.keeps_batch_whole,
         )
-        scores = []
-        for lane in sums:
-            loss, correct, count = (
-                sum(float(b[key]) for b in lane) for key in ("loss", "correct", "examples")
+
+        def accumulate(carry: Carry, batch: Batch) -> Carry:
+            state, totals = carry
+            state, metrics = train_step(state, batch)
+            loss = totals["loss"] + metrics["loss"]
+            return state, Totals(
+                loss=loss,
+                accuracy=totals["accuracy"] + metrics["accuracy"],
+                finite_steps=totals["finite_steps"] + jnp.isfinite(loss),
             )
-            mean_loss = loss / count if np.isfinite(loss) else None
-            scores.append({"accuracy": correct / count, "loss": mean_loss, "examples": int(count)})
-        return scores
+
+        return sweep.lift(accumulate, layout, donate=True)
 
 
-def program_for(config: Config, dataset: Dataset) -> Program:
-    """Reuses a recent program whose config differs only in what is not compiled in."""
-    if dataset.foreign is not None and config.foreign_per_batch > len(dataset.foreign):
-        raise InputError(f"data.mix_ratio asks for more than the {len(dataset.foreign)} images of mix_source")
-    compiled_in: Any = {"model": True, "train": True, "optimizer": True, "data": {"crop_padding", "flip"}}
-    settings = config.model_dump_json(include=compiled_in, exclude={"optimizer": {"learning_rate"}})
-    names = (config.model.name, config.model.norm, config.model.attention or "", config.model.block)
-    # A notebook may redefine its own layer under the same name.
-    own_code = tuple(import_factory(name) for name in names if ":" in name)
-    key = (settings, dataset.preprocessing, len(dataset.train), own_code)
-    if key not in _programs:
-        _programs[key] = Program(config, dataset.preprocessing, len(dataset.train))
-    _programs.move_to_end(key)
-    while len(_programs) > _PROGRAMS_KEPT:
-        _programs.popitem(last=False)
-    return _programs[key]
+@dataclass(frozen=True)
+class _ProgramKey:
+    identity: str
+    train_examples: int
+    own_objects: tuple[int, ...]  # a class that was defined again may differ in ways that no hash shows
+    recipe: Recipe = field(compare=False)  # also keeps those objects alive
+
+
+@lru_cache(maxsize=_PROGRAMS_KEPT)
+def _cached_program(key: _ProgramKey) -> Program:
+    return Program(key.recipe, key.train_examples)
+
+
+def program_for(resolved: ResolvedConfig, train_examples: int) -> Program:
+    """A program for the recipe. A recent one is used again if it was made for the same recipe."""
+    own_objects = []
+    for part in resolved.components:
+        own_objects += [id(value) for value in (part.factory, *part.own_options.values()) if callable(value)]
+    recipe = resolved.recipe
+    return _cached_program(_ProgramKey(recipe.identity, train_examples, tuple(own_objects), recipe))

@@ -1,55 +1,54 @@
-"""What the user sees while a group of seeds trains: a bar on a terminal, and plain lines elsewhere."""
+"""What the user sees while a run trains."""
 
-import logging
-import time
 from datetime import timedelta
-from typing import Any, Self
+from typing import Protocol
 
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
-
-from jaxgate._io.console import errors
-from jaxgate.devices import hosts
-
-_SECONDS_BETWEEN_LINES = 10
-
-log = logging.getLogger(__name__)
+from jaxgate._io.progress import ProgressLine
+from jaxgate.runs.shapes import Epoch
 
 
-class ProgressView:
-    def __init__(self, label: str, total_steps: int) -> None:
-        self._label, self._total, self._note, self._last_line = label, total_steps, "", time.monotonic()
-        self._as_bar = errors.is_terminal and hosts.is_primary() and log.isEnabledFor(logging.INFO)
-        text = {"markup": False}
-        self._bar = Progress(
-            TextColumn("{task.description}", **text),  # type: ignore[arg-type]
-            BarColumn(),
-            TaskProgressColumn(),
-            TextColumn("{task.fields[detail]}", **text),  # type: ignore[arg-type]
-            console=errors,
-            transient=True,
-            refresh_per_second=2,
-        )
-        self._task = self._bar.add_task(label, total=total_steps, detail="compiling")
+class Watcher(Protocol):
+    """Whatever wants to know how a run is getting on."""
 
-    def __enter__(self) -> Self:
-        if self._as_bar:
-            self._bar.start()
-        return self
+    def stepped(self, steps_left: int, seconds_per_step: float) -> None:
+        """Called about once a second. Both figures count the steps of single seeds."""
 
-    def __exit__(self, *_: object) -> None:
-        if self._as_bar:
-            self._bar.stop()
+    def epoch_done(self, epoch: Epoch) -> None:
+        """Called with the latest epoch of one of the seeds."""
 
-    def epoch_done(self, epoch: dict[str, Any]) -> None:
-        self._note = f", epoch {epoch['epoch']} loss {epoch['train_loss']:.3f}"
-        if epoch.get("validation_accuracy") is not None:
-            self._note += f" validation {epoch['validation_accuracy']:.1%}"
 
-    def update(self, done: int, images_per_second: float, seconds_left: float) -> None:
-        detail = (
-            f"{images_per_second:,.0f} images/s, {timedelta(seconds=round(seconds_left))} left{self._note}"
-        )
-        self._bar.update(self._task, completed=done, detail=detail)
-        if not self._as_bar and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
-            log.info("%s: %.0f%%, %s", self._label, 100 * done / self._total, detail)
+class Unwatched:
+    """The watcher of a run that nobody watches."""
+
+    def stepped(self, steps_left: int, seconds_per_step: float) -> None:
+        """Does nothing."""
+
+    def epoch_done(self, epoch: Epoch) -> None:
+        """Does nothing."""
+
+
+class RunProgress:
+    """Shows one run's progress.
+
+    Args:
+      line: where it is shown.
+      total_steps: over all the run's seeds.
+      batch_size: turns steps into images.
+    """
+
+    def __init__(self, line: ProgressLine, total_steps: int, batch_size: int) -> None:
+        self._line = line
+        self._total_steps = total_steps
+        self._batch_size = batch_size
+        self._latest_epoch = ""
+
+    def epoch_done(self, epoch: Epoch) -> None:
+        self._latest_epoch = f", epoch {epoch['epoch']} loss {epoch['train_loss']:.3f}"
+        if "validation_accuracy" in epoch:
+            self._latest_epoch += f" validation {epoch['validation_accuracy']:.1%}"
+
+    def stepped(self, steps_left: int, seconds_per_step: float) -> None:
+        rate = self._batch_size / seconds_per_step
+        time_left = timedelta(seconds=round(steps_left * seconds_per_step))
+        share_done = 1 - steps_left / self._total_steps
+        self._line.update(share_done, f"{rate:,.0f} images/s, {time_left} left{self._latest_epoch}")

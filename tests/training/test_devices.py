@@ -15,14 +15,13 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxgate import InputError, create_model
 from jaxgate._kernels import build
 from jaxgate.config import MeshConfig
-from jaxgate.data import load_dataset
 from jaxgate.data.augment import Augment
 from jaxgate.devices import sweep
 from jaxgate.devices.mesh import choose_shape, seeds_that_fit
 from jaxgate.training import TrainState, make_train_step, train
 from jaxgate.training.feeds import TrainingFeed
-from jaxgate.training.program import empty_totals, program_for
-from tests.helpers import Tiny, final_variables, normal, random_variables, tiny, write_config
+from jaxgate.training.program import empty_totals
+from tests.helpers import Tiny, final_variables, normal, prepared, random_variables, tiny, write_config
 from tests.training import processes
 
 # One network holds all three gates, so that each topology is compiled once.
@@ -80,9 +79,8 @@ def test_the_public_step_agrees_under_a_users_own_map(expected, transform, compi
     if not compiler:
         monkeypatch.setattr(build, "load", lambda: False)
     config = tiny(GATED)
-    dataset = load_dataset(config.data)
-    program = program_for(config, dataset)
-    layout = program.layout(config)
+    run = prepared(config)
+    dataset, program, layout = run.dataset, run.program, run.layout
     (state,) = program.initial_states([0], 0.05, layout)
     augment = Augment(dataset.preprocessing, crop_padding=1, flip=True)
     step = make_train_step(program.model, program.optimizer, augment=augment, axis_name="batch")
@@ -91,7 +89,7 @@ def test_the_public_step_agrees_under_a_users_own_map(expected, transform, compi
     else:
         specs = {"in_specs": (PartitionSpec(), PartitionSpec("batch")), "out_specs": PartitionSpec()}
         step, shape = jax.jit(jax.shard_map(step, mesh=Mesh(jax.devices()[:4], ("batch",)), **specs)), (16,)
-    for batch in jax.device_get(list(TrainingFeed(dataset, config, layout).batches([0], range(4)))):
+    for batch in jax.device_get(list(TrainingFeed(dataset, run.batching, layout).batches([0], range(4)))):
         state = jax.device_get(step(state, {k: v.reshape(*shape, *v.shape[2:]) for k, v in batch.items()})[0])
     chex.assert_trees_all_close(state.variables, expected[0][0], atol=1e-5, rtol=0)
 
@@ -142,12 +140,11 @@ def replica_groups(hlo):
 @pytest.mark.parametrize("mesh", [{"seed": 2, "data": 1}, {"seed": 2, "data": 4, "seeds_per_device": 2}])
 def test_no_collective_crosses_seeds(mesh):
     config = tiny(GATED | {"mesh": mesh})
-    dataset = load_dataset(config.data)
-    program = program_for(config, dataset)
-    layout = program.layout(config)
+    run = prepared(config)
+    dataset, program, layout = run.dataset, run.program, run.layout
     carry = sweep.place([(program.initial_states([0], 0.05, layout)[0], empty_totals())], layout)
-    batch = next(TrainingFeed(dataset, config, layout).batches(range(layout.lanes), range(1)))
-    groups = list(replica_groups(program.lifted(layout)[0].lower(carry, batch).compile().as_text()))
+    batch = next(TrainingFeed(dataset, run.batching, layout).batches(range(layout.lanes), range(1)))
+    groups = list(replica_groups(program.step(layout).lower(carry, batch).compile().as_text()))
     assert bool(groups) == (mesh["data"] > 1)
     assert all(len({device // mesh["data"] for device in group}) == 1 for group in groups)
 

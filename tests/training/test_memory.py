@@ -13,8 +13,7 @@ from jaxgate.config import MeshConfig
 from jaxgate.data import Dataset, Split, load_dataset
 from jaxgate.devices.mesh import choose_layout
 from jaxgate.training.feeds import TrainingFeed
-from jaxgate.training.program import program_for
-from tests.helpers import tiny
+from tests.helpers import prepared, tiny
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about a CPU's memory")
 
@@ -56,10 +55,11 @@ def test_the_feed_reads_the_images_where_they_are():
     small = load_dataset(config.data)
     images = np.zeros((50_000, *small.preprocessing.image_shape), np.uint8)
     dataset = Dataset(Split.whole(images, np.zeros(len(images))), None, None, small.preprocessing)
-    layout = program_for(config, small).layout(config)
+    run = prepared(config)
+    layout = run.layout
     tracemalloc.start()
     try:
-        next(TrainingFeed(dataset, config, layout).batches([0] * layout.lanes, range(1)))
+        next(TrainingFeed(dataset, run.batching, layout).batches([0] * layout.lanes, range(1)))
         assert tracemalloc.get_traced_memory()[1] < images.nbytes / 2
     finally:
         tracemalloc.stop()

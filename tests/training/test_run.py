@@ -4,16 +4,20 @@ import chex
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from scipy.special import log_softmax
+from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 
 import jaxgate
 from jaxgate.config import MeshConfig
 from jaxgate.data import load_dataset
 from jaxgate.devices.mesh import choose_layout
+from jaxgate.runs.reading import read_predictions
+from jaxgate.runs.scoring import Evaluation, Scorer
 from jaxgate.training import open_run, train
 from jaxgate.training.feeds import TrainingFeed
-from jaxgate.training.program import Program, program_for
-from tests.helpers import final_variables, forward, metric_lines, pixels, tiny, write_folders
+from jaxgate.training.program import Program
+from tests.helpers import final_variables, forward, metric_lines, pixels, prepared, tiny, write_folders
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +40,10 @@ def test_results_count_every_test_image_with_the_chosen_variables(run):
             -log_softmax(logits, -1)[np.arange(101), dataset.test.labels].mean(), 1e-4
         )
         assert seed["test_accuracy"] > 0.3
+        labels, predicted = dataset.test.labels, logits.argmax(-1)
+        assert seed["test_top5_accuracy"] == pytest.approx(top_k_accuracy_score(labels, logits, k=5))
+        assert seed["test_balanced_accuracy"] == pytest.approx(balanced_accuracy_score(labels, predicted))
+        np.testing.assert_array_equal(read_predictions(epath.Path(folder), seed["seed"]).predicted, predicted)
     assert (
         json.loads((folder / "run.json").read_text())["environments"][0]["versions"]["jax"] == jax.__version__
     )
@@ -46,9 +54,10 @@ def test_validation_chooses_the_checkpoint_and_the_test_set_is_read_once(tmp_pat
 
     def evaluate(self, variables, split, layout):
         seen.append((len(split), variables[0]))
-        return [{"accuracy": next(accuracies), "loss": 1.0, "examples": len(split)}]
+        score = dict.fromkeys(("accuracy", "top5_accuracy", "balanced_accuracy"), next(accuracies))
+        return [Evaluation(score | {"loss": 1.0, "examples": len(split)}, None)]
 
-    monkeypatch.setattr(Program, "evaluate", evaluate)
+    monkeypatch.setattr(Scorer, "evaluate", evaluate)
     for _ in range(2):
         (seed,) = train(tiny(), tmp_path)["seeds"]
     assert [size for size, _ in seen] == [20, 20, 20, 101] and seed["best_epoch"] == 2
@@ -65,7 +74,8 @@ def test_a_seed_does_not_depend_on_its_neighbours(run, tmp_path):
 def batches(config, seeds, steps, rows=1, shards=1):
     mesh = MeshConfig(seed=rows, data=shards, seeds_per_device=len(seeds))
     layout = choose_layout(mesh, len(seeds), 16, float)
-    return jax.device_get(list(TrainingFeed(load_dataset(config.data), config, layout).batches(seeds, steps)))
+    run = prepared(config)
+    return jax.device_get(list(TrainingFeed(run.dataset, run.batching, layout).batches(seeds, steps)))
 
 
 def test_batches_depend_on_the_seed_and_the_step_alone():
@@ -116,9 +126,9 @@ def test_a_diverged_seed_is_reported_and_the_others_finish(run, tmp_path, monkey
 def test_seeds_and_learning_rates_share_one_compilation(run, tmp_path):
     config = tiny({"seeds": [2], "optimizer.learning_rate": 0.01})
     train(config, tmp_path)
-    program = program_for(config, load_dataset(config.data))
-    assert program is program_for(tiny(), load_dataset(config.data))
-    assert program.lifted(program.layout(config))[0]._cache_size() == 1
+    other_rate = prepared(config)
+    assert other_rate.program is prepared(tiny()).program
+    assert other_rate.program.step(other_rate.layout)._cache_size() == 1
     assert metric_lines(tmp_path)[0]["train_loss"] > metric_lines(run[0])[0]["train_loss"]
 
 
