@@ -1,5 +1,24 @@
-"""Paired comparisons and verdicts. Needs NumPy and SciPy only."""
+"""Paired comparisons, verdicts and the stopping rule. Needs NumPy and SciPy only."""
 
+from jaxgate.stats.examples import seeds_and_examples_interval
+from jaxgate.stats.forecast import Forecast, forecast_seeds
+from jaxgate.stats.outcome import LookInterval, Outcome
 from jaxgate.stats.paired import Comparison, Verdict, compare, holm, judge, mean_interval
+from jaxgate.stats.scores import counted_scores
+from jaxgate.stats.stopping import StoppingRule
 
-__all__ = ["Comparison", "Verdict", "compare", "holm", "judge", "mean_interval"]
+__all__ = [
+    "Comparison",
+    "Forecast",
+    "LookInterval",
+    "Outcome",
+    "StoppingRule",
+    "Verdict",
+    "compare",
+    "counted_scores",
+    "forecast_seeds",
+    "holm",
+    "judge",
+    "mean_interval",
+    "seeds_and_examples_interval",
+]

@@ -1,19 +1,23 @@
-"""Paired comparisons, and verdicts that hold across a whole study."""
+"""Paired comparisons, and verdicts that hold across a study that looks at its scores once."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Literal
 
 import numpy as np
-from scipy import stats
+from numpy.typing import ArrayLike
+from scipy.special import stdtr, stdtrit  # Student's t: its distribution function, and its quantiles
 
-from jaxgate.config import MAX_SEEDS
 from jaxgate.errors import InputError
+from jaxgate.stats.rounding import difference_is_constant
 
 ALPHA = 0.05
 POWER = 0.8
+MAX_SEEDS = 10_000
+
+Word = Literal["better", "worse", "equivalent", "inconclusive"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,17 @@ class Comparison:
 
     With one seed, or with the same difference in every seed, nothing estimates the variation. `low`,
     `high` and `p_value` are then None, and `note` says why.
+
+    Attributes:
+      seeds: the number of pairs.
+      mean: the mean difference.
+      wins: the seeds in which the candidate's score is higher.
+      losses: the seeds in which it is lower.
+      spread: the sample standard deviation of the differences.
+      low: the lower end of the 95% interval.
+      high: its upper end.
+      p_value: two-sided, and not corrected for other comparisons.
+      note: why there is no interval, or "".
     """
 
     seeds: int
@@ -35,104 +50,181 @@ class Comparison:
     note: str = ""
 
     def equivalence_p(self, margin: float) -> float | None:
-        """Two one-sided tests that the true difference lies within +-margin."""
+        """Two one-sided tests that the true difference lies within the margin.
+
+        Args:
+          margin: the largest difference, either way, that does not matter.
+
+        Returns:
+          The larger of the two p-values, or None where there is no interval.
+        """
         if self.p_value is None or self.spread is None:
             return None
-        return float(
-            stats.t.sf((margin - abs(self.mean)) * math.sqrt(self.seeds) / self.spread, self.seeds - 1)
-        )
+        standard_error = self.spread / math.sqrt(self.seeds)
+        room = margin - abs(self.mean)
+        return float(stdtr(self.seeds - 1, -room / standard_error))
 
 
 @dataclass(frozen=True)
 class Verdict:
-    word: str  # "better", "worse", "equivalent" or "inconclusive"
+    """What one comparison shows, once its whole family is allowed for.
+
+    Attributes:
+      word: "better", "worse", "equivalent" or "inconclusive".
+      p_holm: the p-value for a difference, after Holm's correction.
+      equivalence_p_holm: the p-value for lying within the margin, corrected likewise.
+      seeds_needed: where it is inconclusive, the size of a new study that would probably settle it.
+    """
+
+    word: Word
     p_holm: float | None
     equivalence_p_holm: float | None
     seeds_needed: int | None
 
 
-def mean_interval(values: Any) -> tuple[float, float | None, float | None]:
-    """The mean, the sample standard deviation, and half the 95% t interval where there is one."""
-    values = np.asarray(values, float)
-    if len(values) < 2:
-        return float(values.mean()), None, None
-    spread = float(values.std(ddof=1))
-    if spread <= 1e-9 * np.abs(values).max():  # equal up to rounding
-        return float(values.mean()), 0.0, None
-    half = stats.t.ppf(1 - ALPHA / 2, len(values) - 1) * spread / math.sqrt(len(values))
-    return float(values.mean()), spread, float(half)
+def mean_interval(values: ArrayLike) -> tuple[float, float | None, float | None]:
+    """Summarises a sample.
+
+    Args:
+      values: one or more finite numbers.
+
+    Returns:
+      The mean, the sample standard deviation, and half the width of the 95% t interval. One value has
+      no deviation, and equal values have no interval.
+    """
+    sample = np.asarray(values, float)
+    mean = float(sample.mean())
+    if len(sample) < 2:
+        return mean, None, None
+    spread = float(sample.std(ddof=1))
+    if spread <= 1e-9 * np.abs(sample).max():  # equal up to rounding
+        return mean, 0.0, None
+    quantile = float(stdtrit(len(sample) - 1, 1 - ALPHA / 2))
+    return mean, spread, quantile * spread / math.sqrt(len(sample))
 
 
-def compare(baseline_scores: Any, candidate_scores: Any) -> Comparison:
-    """The paired t test. Both lists hold one score for each seed, in the same order.
+def compare(baseline_scores: ArrayLike, candidate_scores: ArrayLike) -> Comparison:
+    """The paired t test.
 
     >>> result = compare([0.90, 0.91, 0.89], [0.92, 0.92, 0.92])
     >>> round(result.mean, 3), round(result.low, 3), round(result.high, 3)
     (0.02, -0.005, 0.045)
+
+    Args:
+      baseline_scores: one score for each seed.
+      candidate_scores: the same seeds' scores, in the same order.
+
+    Returns:
+      The candidate's scores minus the baseline's.
+
+    Raises:
+      InputError: if the lengths differ, or a score is not finite.
     """
-    baseline, candidate = np.asarray(baseline_scores, float), np.asarray(candidate_scores, float)
+    baseline = np.asarray(baseline_scores, float)
+    candidate = np.asarray(candidate_scores, float)
     if baseline.ndim != 1 or baseline.shape != candidate.shape or not baseline.size:
         raise InputError(
             f"paired scores need two lists of one length; got {baseline.shape} and {candidate.shape}"
         )
     if not np.isfinite([baseline, candidate]).all():
         raise InputError("a score is missing or not finite; give a diverged seed a score, such as chance")
+
     differences = candidate - baseline
-    differences[np.abs(differences) <= 1e-12 * np.abs(baseline)] = 0
-    mean, spread, half = mean_interval(differences)
-    counts = len(differences), mean, int((differences > 0).sum()), int((differences < 0).sum())
+    differences[np.abs(differences) <= 1e-12 * np.abs(baseline)] = 0  # a tie, up to rounding
+    seeds = len(differences)
+    mean, spread, half_width = mean_interval(differences)
+    counted = Comparison(seeds, mean, wins=int((differences > 0).sum()), losses=int((differences < 0).sum()))
     if spread is None:
-        return Comparison(*counts, note="one seed gives no interval")
-    if half is None:
-        return Comparison(
-            *counts, spread, note="every seed gives the same difference, so there is no interval"
-        )
-    p_value = 2 * stats.t.sf(abs(mean) * math.sqrt(len(differences)) / spread, len(differences) - 1)
-    return Comparison(*counts, spread, mean - half, mean + half, float(p_value))
+        return replace(counted, note="one seed gives no interval")
+    if half_width is None or difference_is_constant(baseline, candidate):
+        note = "every seed gives the same difference, so there is no interval"
+        return replace(counted, spread=0.0, note=note)
+
+    t_statistic = mean * math.sqrt(seeds) / spread
+    p_value = float(2 * stdtr(seeds - 1, -abs(t_statistic)))
+    return replace(counted, spread=spread, low=mean - half_width, high=mean + half_width, p_value=p_value)
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
-    """Holm's step-down correction. A None stays None, and still counts in the family."""
-    adjusted: list[float | None] = [None] * len(p_values)
+    """Holm's step-down correction.
+
+    >>> holm([0.25, 0.01, None])
+    [0.5, 0.03, None]
+
+    Args:
+      p_values: one for each test of a family. A None stays None, and still counts in the family.
+
+    Returns:
+      The corrected p-values, in the same order.
+    """
+    smallest_first = sorted((p, index) for index, p in enumerate(p_values) if p is not None)
+    corrected: list[float | None] = [None] * len(p_values)
     highest = 0.0
-    for rank, (p, index) in enumerate(sorted((p, i) for i, p in enumerate(p_values) if p is not None)):
-        adjusted[index] = highest = max(highest, min(1.0, p * (len(p_values) - rank)))
-    return adjusted
+    for rank, (p, index) in enumerate(smallest_first):
+        tests_left = len(p_values) - rank
+        highest = max(highest, min(1.0, p * tests_left))
+        corrected[index] = highest
+    return corrected
 
 
 @lru_cache(maxsize=32)
 def _resolution(family: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """By seed count: how many standard deviations a difference, or the room left in a margin, must be."""
     seeds = np.arange(2, MAX_SEEDS + 1)
-    quantile, level = stats.t(seeds - 1).ppf, ALPHA / family
-    difference = (quantile(1 - level / 2) + quantile(POWER)) / np.sqrt(seeds)
-    return seeds, difference, (quantile(1 - level) + quantile((1 + POWER) / 2)) / np.sqrt(seeds)
+    freedom = seeds - 1
+    level = ALPHA / family
+    difference = stdtrit(freedom, 1 - level / 2) + stdtrit(freedom, POWER)
+    room = stdtrit(freedom, 1 - level) + stdtrit(freedom, (1 + POWER) / 2)
+    return seeds, difference / np.sqrt(seeds), room / np.sqrt(seeds)
 
 
 def seeds_to_settle(comparison: Comparison, margin: float, family: int) -> int | None:
-    """Seeds for an 80% chance of a verdict, if the observed mean and spread are the true ones."""
+    """Seeds for an 80% chance of a verdict at one look, if the observed mean and spread are the true ones.
+
+    Args:
+      comparison: what has been observed.
+      margin: the largest difference that does not matter.
+      family: the number of comparisons that share the 5%.
+
+    Returns:
+      A count above the comparison's own, or None if it has no spread or needs over 10,000 seeds.
+    """
     if not comparison.spread:
         return None
     seeds, difference, room = _resolution(family)
-    size, spread = abs(comparison.mean), comparison.spread
-    enough = seeds[
-        ((difference * spread <= size) | (room * spread <= margin - size)) & (seeds > comparison.seeds)
-    ]
+    size = abs(comparison.mean)
+    shows_a_difference = difference * comparison.spread <= size
+    shows_equivalence = room * comparison.spread <= margin - size
+    enough = seeds[(shows_a_difference | shows_equivalence) & (seeds > comparison.seeds)]
     return int(enough[0]) if enough.size else None
 
 
 def judge(comparisons: Sequence[Comparison], margin: float) -> list[Verdict]:
-    """Verdicts for one family: the chance of any false "better" or "worse" among them is at most 5%."""
+    """Verdicts for one family: the chance of any false "better" or "worse" among them is at most 5%.
+
+    >>> result = compare([0.90, 0.91, 0.89, 0.90], [0.93, 0.93, 0.92, 0.94])
+    >>> judge([result], margin=0.005)[0].word
+    'better'
+
+    Args:
+      comparisons: every comparison of the study. A higher score is better.
+      margin: the largest difference, either way, that does not matter.
+
+    Returns:
+      One verdict for each comparison, in the same order.
+    """
     different = holm([comparison.p_value for comparison in comparisons])
     equivalent = holm([comparison.equivalence_p(margin) for comparison in comparisons])
     verdicts = []
-    for comparison, p, p_equivalent in zip(comparisons, different, equivalent, strict=True):
+    for comparison, p_different, p_equivalent in zip(comparisons, different, equivalent, strict=True):
+        word: Word
         needed = None
-        if p is not None and p < ALPHA:
+        if p_different is not None and p_different < ALPHA:
             word = "better" if comparison.mean > 0 else "worse"
         elif p_equivalent is not None and p_equivalent < ALPHA:
             word = "equivalent"
         else:
-            word, needed = "inconclusive", seeds_to_settle(comparison, margin, len(comparisons))
-        verdicts.append(Verdict(word, p, p_equivalent, needed))
+            word = "inconclusive"
+            needed = seeds_to_settle(comparison, margin, len(comparisons))
+        verdicts.append(Verdict(word, p_different, p_equivalent, needed))
     return verdicts

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from jaxgate import InputError
-from jaxgate.study import compare, holm, judge
+from jaxgate.stats import compare, holm, judge
 
 
 @given(st.integers(0, 10_000), st.integers(2, 30))
@@ -76,3 +76,38 @@ def test_no_interval_is_invented(baseline, candidate):
 def test_unpaired_or_missing_scores_are_refused(baseline, candidate):
     with pytest.raises(InputError):
         compare(baseline, candidate)
+
+
+CORRECT = np.array([9103, 9141, 9087, 8992, 9215])
+CARRIERS = {
+    "array": lambda scores: scores,
+    "python floats": lambda scores: scores.tolist(),
+    "printed": lambda scores: [float(str(score)) for score in scores],
+}
+
+
+@pytest.mark.parametrize("carry", CARRIERS.values(), ids=CARRIERS)
+@given(seed=st.integers(0, 10_000), scale=st.sampled_from([1e-4, 1.0, 100.0, 1e9]))
+def test_float32_rounding_is_not_variation(carry, seed, scale):
+    baseline = (scale * np.random.default_rng(seed).uniform(0.3, 1.5, 6)).astype(np.float32)
+    result = compare(carry(baseline), carry(baseline + np.float32(0.002 * scale)))
+    assert (result.p_value, result.low, result.spread) == (None, None, 0.0)
+
+
+def test_float64_rounding_of_large_scores_is_not_variation():
+    baseline = np.random.default_rng(0).uniform(1e6, 1e7, 6)
+    assert compare(baseline, baseline + 0.001).p_value is None
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate"),
+    [
+        (np.float32(CORRECT / 10_000), np.float32((CORRECT + np.array([20, 20, 21, 20, 20])) / 10_000)),
+        (CORRECT / 10_000, CORRECT / 10_000 + 0.002 + 1e-7 * NOISE),
+        (np.full(5, 0.5), 0.502 + 1e-7 * NOISE),
+        (10_000_000 + CORRECT, 10_000_020 + CORRECT + np.array([0, 0, 1, 0, 0])),
+    ],
+    ids=["one image in float32", "1e-10 in float64", "against a constant", "one in a large count"],
+)
+def test_real_variation_counts_however_small(baseline, candidate):
+    assert compare(baseline, candidate).p_value is not None
