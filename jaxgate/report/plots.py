@@ -2,18 +2,23 @@
 
 import base64
 import io
-import math
 import warnings
-from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-Results = dict[str, Any]
+from jaxgate._types import Json
+from jaxgate.report.markup import one_line
+from jaxgate.report.panels import WIDTH, Point, arm_colour, draw_panels
+from jaxgate.report.shapes import StudyResults
+from jaxgate.report.units import Units
 
-_STYLE: Any = {
+Results = StudyResults
+
+_STYLE: Json = {
     "text.parse_math": False,  # an arm may be called "$5"
     "svg.fonttype": "none",
     "svg.hashsalt": "jaxgate",
@@ -21,125 +26,133 @@ _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-_WIDTH = 9.5
 _VERDICT_COLOURS = {
     "better": "#14753c",
     "worse": "#b3261e",
     "equivalent": "#1a5fb4",
     "inconclusive": "#5c6370",
 }
+_MOST_SEEDS_DRAWN = 200
 
 
-def _look(index: int) -> dict[str, Any]:
-    return {"color": f"C{index % 10}", "linestyle": ("-", "--", ":", "-.")[index // 10 % 4]}
-
-
-def _rows(labels: list[str]) -> tuple[Figure, Any]:
-    figure = Figure((_WIDTH, 0.8 + 0.32 * len(labels)), layout="constrained")
-    axes = figure.subplots()
-    axes.set_yticks(range(len(labels)), [label[:80] for label in labels])
+def _rows(labels: list[str]) -> tuple[Figure, Axes]:
+    """A figure with one row for each label."""
+    figure = Figure((WIDTH, 0.8 + 0.32 * len(labels)), layout="constrained")
+    axes = figure.add_subplot()
+    axes.set_yticks(range(len(labels)), [one_line(label)[:80] for label in labels])
     axes.set_ylim(len(labels) - 0.5, -0.5)
     return figure, axes
 
 
-def forest(results: Results) -> Figure | None:
-    rows, margin = results["comparisons"], 100 * results["margin"]
+def _metric_label(results: StudyResults, units: Units) -> str:
+    name = one_line(units.name)[:40]
+    return f"test {name}" if results["scored_by"] == "trainer" else name
+
+
+def forest(results: StudyResults) -> Figure | None:
+    """Each comparison's mean and interval, against the margin.
+
+    Args:
+      results: the study's results.
+
+    Returns:
+      The figure, or None if nothing has been compared.
+    """
+    rows = [row for row in results["comparisons"] if row["mean"] is not None]
     if not rows:
         return None
+    units = Units.of(results)
+    margin = units.scale * results["margin"]
     figure, axes = _rows([f"{row['candidate']} vs {row['reference']}" for row in rows])
     axes.axvspan(-margin, margin, color="#e6ebf2")
     axes.axvline(0, color="black", linewidth=0.7)
     for place, row in enumerate(rows):
-        half = None if row["high"] is None else 100 * (row["high"] - row["mean"])
+        mean = units.scale * (row["mean"] or 0)
+        half_width = None if row["high"] is None else units.scale * row["high"] - mean
         axes.errorbar(
-            100 * row["mean"], place, xerr=half, fmt="o", capsize=3, color=_VERDICT_COLOURS[row["verdict"]]
+            mean, place, xerr=half_width, fmt="o", capsize=3, color=_VERDICT_COLOURS[row["verdict"]]
         )
-    axes.set_xlabel(
-        "paired difference in test accuracy (points), with its 95% interval; the margin is shaded"
-    )
+
+    metric = _metric_label(results, units) + (" (points)" if units.percent else "")
+    better = "higher" if results["protocol"]["direction"] == "maximize" else "lower"
+    axes.set_xlabel(f"paired difference in {metric}; {better} is better, and the margin is shaded")
     return figure
 
 
-def seeds(results: Results) -> Figure:
-    figure, axes = _rows([arm["name"] for arm in results["arms"]])
-    scores = [[100 * seed["score"] for seed in arm["seeds"]] for arm in results["arms"]]
-    axes.plot(scores, range(len(scores)), color="#d5d9e0", linewidth=0.7, zorder=0)
-    for place, arm in enumerate(results["arms"]):
-        for seed in arm["seeds"]:
-            marker = "x" if seed["status"] == "diverged" else "o"
-            axes.plot(100 * seed["score"], place, marker, color=_look(place)["color"], alpha=0.75)
-        axes.plot(100 * arm["mean"], place, "|", color="black", markersize=15)
-    axes.set_xlabel("test accuracy (%); a line joins one seed, a bar is the mean, and a cross diverged")
+def seeds(results: StudyResults) -> Figure:
+    """Each arm's score on each of the first 200 seeds.
+
+    Args:
+      results: the study's results.
+
+    Returns:
+      The figure.
+    """
+    units, arms = Units.of(results), results["arms"]
+    figure, axes = _rows([arm["name"] for arm in arms])
+    drawn = min(max(len(arm["seeds"]) for arm in arms), _MOST_SEEDS_DRAWN)
+    scores = np.full((len(arms), drawn), np.nan)  # NaN, where an arm stopped early, is not drawn
+    for place, arm in enumerate(arms):
+        own_seeds = arm["seeds"][:drawn]
+        own_scores = units.scale * np.array([seed["score"] for seed in own_seeds], float)
+        replaced = np.array([seed["replaced"] for seed in own_seeds], bool)
+        scores[place, : len(own_seeds)] = own_scores
+        places = np.full(len(own_seeds), place)
+        axes.plot(own_scores[~replaced], places[~replaced], "o", color=arm_colour(place), alpha=0.75)
+        axes.plot(own_scores[replaced], places[replaced], "x", color="black")  # it may lie on a real score
+        if arm["mean"] is not None:
+            axes.plot(units.scale * arm["mean"], place, "|", color="black", markersize=15)
+    if drawn:
+        axes.plot(scores, range(len(arms)), color="#d5d9e0", linewidth=0.7, zorder=0)
+
+    metric = _metric_label(results, units) + (" (%)" if units.percent else "")
+    axes.set_xlabel(f"{metric}; a line joins one seed, a bar is the mean, and a cross diverged")
     return figure
 
 
-def _panels(
-    results: Results,
-    points: Callable[[Results], list[tuple[str, Any, Results]]],
-    x_label: str,
-    log_x: bool = False,
+def _summary_panels(
+    results: StudyResults,
+    key: Literal["curves", "gates", "gates_by_layer", "noise", "noise_by_layer"],
+    x: Literal["epoch", "layer", "batch_size"],
 ) -> Figure | None:
-    """A panel for each title, with a line and a band for each arm. `points` gives (title, x, summary)."""
-    by_arm = [points(arm) for arm in results["arms"]]
-    titles = list(dict.fromkeys(title for arm in by_arm for title, _, _ in arm))
-    if not titles:
-        return None
-    columns = min(len(titles), 2)
-    rows = math.ceil(len(titles) / columns)
-    figure = Figure(
-        (_WIDTH, (3.8 if x_label == "layer" else 2.9) * rows + 0.07 * len(by_arm)), layout="constrained"
-    )
-    legend = {}
-    for number, title in enumerate(titles, 1):
-        axes = figure.add_subplot(rows, columns, number, title=title.replace("_", " "), xlabel=x_label)
-        every_x = []
-        for index, (arm, found) in enumerate(zip(results["arms"], by_arm, strict=True)):
-            if shown := [(x, row) for name, x, row in found if name == title]:
-                xs = [x for x, _ in shown]
-                every_x += xs
-                marker = "o" if len(xs) < 30 else ""
-                (legend[arm["name"]],) = axes.plot(
-                    xs, [row["mean"] for _, row in shown], marker=marker, markersize=3, **_look(index)
-                )
-                low, high = (
-                    [r["mean"] if r.get(e) is None else r[e] for _, r in shown] for e in ("low", "high")
-                )
-                axes.fill_between(xs, low, high, color=_look(index)["color"], alpha=0.15, linewidth=0)
-        if isinstance(every_x[0], str):
-            axes.tick_params("x", labelrotation=90, labelsize=6)
-        elif log_x:
-            axes.set_xscale("log" if min(every_x) > 0 else "linear")
-            axes.set_xticks(sorted(set(every_x)), [f"{x:g}" for x in sorted(set(every_x))])
-            axes.minorticks_off()
-        else:
-            axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    names = [f" {name[:40]}" for name in legend]  # a leading underscore would hide the entry
-    figure.legend(list(legend.values()), names, loc="outside lower center", ncols=4, frameon=False)
-    return figure
+    points_by_arm: dict[str, list[Point]] = {}
+    for arm in results["arms"]:
+        points = points_by_arm.setdefault(arm["name"], [])
+        for row in arm[key]:
+            title = row["metric"].replace("_", " ")
+            if key == "noise_by_layer":
+                title += f" noise at batch {row['batch_size']}"
+            points.append(Point(title, row[x], row["mean"], row["low"], row["high"]))
+    return draw_panels(points_by_arm, x.replace("_", " "), log_x=x == "batch_size")
 
 
-def _summary_panels(results: Results, key: str, x: str, **options: Any) -> Figure | None:
-    return _panels(
-        results, lambda arm: [(r["metric"], r[x], r) for r in arm[key]], x.replace("_", " "), **options
-    )
+def _keys_with_text(results: StudyResults) -> set[str]:
+    """The tuned keys that some trial gives a value other than a number."""
+    trials = [trial for arm in results["arms"] for trial in arm["trials"]]
+    return {
+        key for trial in trials for key, value in trial["values"].items() if type(value) not in (int, float)
+    }
 
 
-def _tuning_points(arm: Results) -> list[tuple[str, Any, Results]]:
-    """For each value of each key, the best trial that has it."""
-    points = []
-    for key in arm["chosen"] if arm["trials"] else ():
-        numeric = all(type(trial["values"][key]) in (int, float) for trial in arm["trials"])
-        best: dict[Any, float] = {}
+def _tuning_panels(results: StudyResults) -> Figure | None:
+    """For each value of each tuned key, the best trial that has it."""
+    metric = Units.of(results).name
+    better_of = max if results["protocol"]["direction"] == "maximize" else min
+    keys_with_text = _keys_with_text(results)
+    points_by_arm = {}
+    for arm in results["arms"]:
+        best: dict[tuple[str, float | str], float] = {}
         for trial in arm["trials"]:
-            value = trial["values"][key] if numeric else str(trial["values"][key])
-            best[value] = max(best.get(value, 0), trial["accuracy"])
-        points += [(f"validation accuracy by {key}", value, {"mean": best[value]}) for value in sorted(best)]
-    return points
-
-
-def _noise_by_layer(arm: Results) -> list[tuple[str, Any, Results]]:
-    rows = arm["noise_by_layer"]
-    return [(f"{row['metric']} noise at batch {row['batch_size']}", row["layer"], row) for row in rows]
+            if (score := trial["score"]) is None:
+                continue
+            for key, value in trial["values"].items():
+                place = (key, one_line(str(value))[:40] if key in keys_with_text else value)
+                best[place] = better_of(best.get(place, score), score)
+        points_by_arm[arm["name"]] = [
+            Point(f"validation {metric} by {key}", value, score)
+            for (key, value), score in sorted(best.items())
+        ]
+    return draw_panels(points_by_arm, "value tried", log_x=True)
 
 
 def _data_uri(figure: Figure) -> str:
@@ -148,18 +161,25 @@ def _data_uri(figure: Figure) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def draw_all(results: Results) -> dict[str, str]:
-    """The figures that apply to this study, as data URIs."""
+def draw_all(results: StudyResults) -> dict[str, str]:
+    """Draws the figures that apply to a study.
+
+    Args:
+      results: the study's results.
+
+    Returns:
+      Each figure by name, as the data URI of an SVG image.
+    """
     with mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
         figures = {
             "forest": forest(results),
             "seeds": seeds(results),
             "curves": _summary_panels(results, "curves", "epoch"),
-            "tuning": _panels(results, _tuning_points, "value tried", log_x=True),
+            "tuning": _tuning_panels(results),
             "gates": _summary_panels(results, "gates", "epoch"),
             "gates_by_layer": _summary_panels(results, "gates_by_layer", "layer"),
-            "noise": _summary_panels(results, "noise", "batch_size", log_x=True),
-            "noise_by_layer": _panels(results, _noise_by_layer, "layer"),
+            "noise": _summary_panels(results, "noise", "batch_size"),
+            "noise_by_layer": _summary_panels(results, "noise_by_layer", "layer"),
         }
         return {name: _data_uri(figure) for name, figure in figures.items() if figure is not None}

@@ -1,0 +1,1 @@
+"""A study made from a CSV file of scores, for `jaxgate judge`."""
