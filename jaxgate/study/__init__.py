@@ -1,11 +1,9 @@
-"""A fair trial of a change: tuned arms, paired seeds, controls and intervals."""
+"""A fair trial of a change: tuned arms, paired seeds, controls, and verdicts whose error rate holds."""
+
+import lazy_loader
 
 from jaxgate import _released
-from jaxgate.report import write_report
-from jaxgate.stats import Comparison, compare, holm, judge
-from jaxgate.study.estimate import dry_run
-from jaxgate.study.plan import load_study
-from jaxgate.study.runner import run_study
 
-__all__ = ["Comparison", "compare", "dry_run", "holm", "judge", "load_study", "run_study", "write_report"]
+# The names in __init__.pyi load on first use, so a study of a PyTorch function costs no JAX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __path__.append(_released.folder_of(__name__))

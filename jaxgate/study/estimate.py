@@ -1,23 +1,29 @@
-"""A dry run: checks every arm against the data and the devices, and estimates the cost."""
+"""A dry run: checks every arm, and says how many seeds, and how much time and memory, a study will take."""
 
-import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
-import jax
-import jax.numpy as jnp
-
-from jaxgate._kernels import build
-from jaxgate.config.files import Overrides
+from jaxgate.config.references import resolve
+from jaxgate.config.tables import Overrides
+from jaxgate.stats import Forecast, forecast_seeds
 from jaxgate.study.plan import Plan, StudySource, load_study
-from jaxgate.study.runner import Datasets, check_arm
 
-# The share of the matrix-product rate that training reaches. The CPU's are ResNet-20's, from the benchmarks.
-_NATIVE_EFFICIENCY, _XLA_CPU_EFFICIENCY, _GUESSED_EFFICIENCY = 0.9, 0.4, 0.1
+# The spreads to forecast for when none is given, as multiples of the margin.
+_LIKELY_SPREADS = (0.25, 0.5, 1, 2)
 
 
 @dataclass(frozen=True)
 class ArmEstimate:
+    """What one arm takes for its tuning and its first round of seeds.
+
+    Attributes:
+      name: the arm's.
+      parameters: the number of values that it trains. 0 for an objective, like the time and the memory.
+      runs: its trials.
+      seconds: their time.
+      device_bytes: the memory that each device needs.
+    """
+
     name: str
     parameters: int
     runs: int
@@ -27,63 +33,98 @@ class ArmEstimate:
 
 @dataclass(frozen=True)
 class Estimate:
+    """What a dry run found.
+
+    Attributes:
+      arms: the cost of each.
+      flops_per_second: one device's measured rate. 0 for an objective, whose cost is not known.
+      forecasts: by the spread of the metric between seeds, the seeds that a comparison will take.
+      warnings: about settings that have no effect, and arms that are the same.
+      has_rounds: whether the study may run further rounds of seeds.
+    """
+
     arms: list[ArmEstimate]
     flops_per_second: float
+    forecasts: dict[float, Forecast] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    has_rounds: bool = False
 
     def table(self) -> tuple[tuple[str, ...], list[tuple[object, ...]]]:
-        return ("arm", "parameters", "runs", "time", "memory per device"), [
-            (
-                arm.name,
-                f"{arm.parameters:,}",
-                arm.runs,
-                _duration(arm.seconds),
-                f"{arm.device_bytes / 1e6:,.0f} MB",
-            )
-            for arm in self.arms
-        ]
+        """A header, and a row for each arm."""
+        if not self.flops_per_second:
+            return ("arm", "calls"), [(arm.name, arm.runs) for arm in self.arms]
+        rows: list[tuple[object, ...]] = []
+        for arm in self.arms:
+            memory = f"{arm.device_bytes / 1e6:,.0f} MB"
+            rows.append((arm.name, f"{arm.parameters:,}", arm.runs, _duration(arm.seconds), memory))
+        return ("arm", "parameters", "runs", "time", "memory per device"), rows
 
     def summary(self) -> str:
-        total, rate = _duration(sum(arm.seconds for arm in self.arms)), self.flops_per_second / 1e9
-        return (
-            f"All {len(self.arms)} arms can run. From scratch: about {total} plus compilation. That is "
-            f"rough: operation counts over a measured {rate:,.0f} GFLOP/s per device."
-        )
+        """The total time, the seeds to expect, and any warnings."""
+        lines = [f"All {len(self.arms)} arms can run."]
+        if self.flops_per_second:
+            total, rate = _duration(sum(arm.seconds for arm in self.arms)), self.flops_per_second / 1e9
+            lines[0] += (
+                f" From scratch: about {total} plus compilation. That is rough: operation counts over a "
+                f"measured {rate:,.0f} GFLOP/s per device."
+            )
+        if self.has_rounds:
+            lines.append("The table covers tuning and the first round of seeds.")
+        if self.forecasts:
+            lines.append(
+                "If two arms do not really differ, and one arm's scores vary between seeds by an sd of"
+            )
+            lines += [_describe(spread, forecast) for spread, forecast in self.forecasts.items()]
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
 def _duration(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
-def matrix_product_rate() -> float:
-    """The best float32 rate, in operations per second, of one local device."""
-    size = 1536 if jax.default_backend() == "cpu" else 8192
-    matrix, product, times = jnp.ones((size, size)), jax.jit(jnp.dot), []
-    for _ in range(6):
-        started = time.perf_counter()
-        product(matrix, matrix).block_until_ready()
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+def _describe(spread: float, forecast: Forecast) -> str:
+    line = (
+        f"  {spread:g}: their comparison probably takes {forecast.seeds} seeds, and settles "
+        f"{forecast.chance_settled:.0%} of the time."
+    )
+    if forecast.chance_settled < 0.8 and forecast.seeds_needed is not None:
+        line += f" Plan for max_seeds={forecast.seeds_needed} or more."
+    return line
 
 
-def _efficiency() -> float:
-    if jax.default_backend() != "cpu":
-        return _GUESSED_EFFICIENCY
-    return _NATIVE_EFFICIENCY if build.load() else _XLA_CPU_EFFICIENCY
+def trials_before_the_first_look(plan: Plan) -> int:
+    """One arm's tuning trials and its first round of seeds."""
+    points = len(plan.arms[0].trials) if plan.is_tuned else 0
+    return points * len(plan.tuning_seeds) + len(plan.file.seeds)
 
 
-def dry_run(study: StudySource | Plan, overrides: Overrides = ()) -> Estimate:
+def dry_run(study: StudySource | Plan, overrides: Overrides = (), *, spread: float | None = None) -> Estimate:
+    """Checks a study and estimates its cost. It trains nothing, calls no objective and writes no file.
+
+    Args:
+      study: a TOML or JSON file, a bundled name, a mapping, or a plan from `load_study`.
+      overrides: `["seeds=10"]` as on the command line, or `{"seeds": 10}`.
+      spread: the standard deviation of the metric between seeds. By default, several are tried.
+
+    Returns:
+      The estimate. Its `summary()` says it in words.
+    """
     plan = study if isinstance(study, Plan) else load_study(study, overrides)
-    datasets, rate, estimates = Datasets(), matrix_product_rate(), []
+    spreads = [share * plan.file.margin for share in _LIKELY_SPREADS] if spread is None else [spread]
+    comparisons = len(plan.comparisons)
+    forecasts = {each: forecast_seeds(plan.rule, each, comparisons) for each in spreads if comparisons}
+    runs, has_rounds = trials_before_the_first_look(plan), len(plan.rule.looks) > 1
+    if plan.file.objective is not None:
+        resolve(plan.file.objective)
+        return Estimate(
+            [ArmEstimate(arm.name, 0, runs, 0, 0) for arm in plan.arms], 0, forecasts, [], has_rounds
+        )
+
+    from jaxgate.study.training_cost import TrainingCost  # needs JAX
+
+    cost = TrainingCost(plan)
+    arms = []
     for arm in plan.arms:
-        jobs = [(values, plan.tuning_seeds) for values in arm.trials if len(arm.trials) > 1]
-        seconds = memory = 0.0
-        for values, seeds in (*jobs, (arm.trials[0], plan.file.seeds)):
-            config, program, layout = check_arm(arm, values, seeds, datasets)
-            share = config.images_per_batch / layout.data_shards
-            turns = -(-len(seeds) // layout.lanes) * layout.seeds_per_device
-            operations = turns * program.total_steps * share * program.cost.flops_per_image
-            seconds += operations / (rate * _efficiency())
-            memory = max(memory, layout.seeds_per_device * program.cost.bytes_per_seed(share))
-        runs = len(jobs) * len(plan.tuning_seeds) + len(plan.file.seeds)
-        estimates.append(ArmEstimate(arm.name, program.parameters, runs, seconds, memory))
-    return Estimate(estimates, rate)
+        needs = cost.of_arm(arm)
+        arms.append(ArmEstimate(arm.name, needs.parameters, runs, needs.seconds, needs.device_bytes))
+    return Estimate(arms, cost.flops_per_second, forecasts, cost.objective.warnings(), has_rounds)

@@ -1,217 +1,224 @@
-"""Reads a study file into arms, and refuses one that would not be a fair trial."""
+"""Reads a study into a plan, and refuses one that would not be a fair trial."""
 
-import itertools
 import json
-import math
 import shlex
 from collections.abc import Mapping
+from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-from pydantic import Field
-
-from jaxgate.config import Config, Count, Fraction, Section, Seeds
-from jaxgate.config.files import (
-    Overrides,
-    flatten,
-    known_keys,
-    load_document,
-    merge,
-    parse_override,
-    validate,
-)
+from jaxgate.config import Config
+from jaxgate.config.files import ConfigSource, load_document
+from jaxgate.config.references import as_option
+from jaxgate.config.tables import Overrides, Table, flatten, parse_override
+from jaxgate.config.validation import known_keys, validate
 from jaxgate.errors import InputError, suggestion
+from jaxgate.runs.studies import Direction, Pair, Protocol
+from jaxgate.stats import StoppingRule
+from jaxgate.study.arms import Arm, comparisons_of, read_arms, split_table
+from jaxgate.study.grids import read_grid
+from jaxgate.study.schema import MAX_RUNS, StudyFile, TuningFile
 
 FIRST_TUNING_SEED = 1_000_000
-MAX_RUNS = 10_000
-_SECTIONS = tuple(name for name in Config.model_fields if name not in ("description", "seeds"))
+TRAINER_METRICS: dict[str, Direction] = {
+    "accuracy": "maximize",
+    "loss": "minimize",
+    "top5_accuracy": "maximize",
+    "balanced_accuracy": "maximize",
+}
 _DEFINE_THE_TEST_SPLIT = ("source", "test_fraction", "test_limit", "split_seed")
 _DEFINE_THE_SPLITS = (*_DEFINE_THE_TEST_SPLIT, "validation_fraction", "train_limit")
 
-Settings = dict[str, Any]
-StudySource = str | Path | Mapping[str, Any]
-
-
-class TuningFile(Section):
-    grid: Settings | None = None
-    seeds: Annotated[Count, Field(le=100)] = 1
-
-
-class ArmFile(Section):
-    role: Literal["baseline", "candidate", "control"] | None = None
-    control_of: str | None = None
-    baseline: str | None = None
-    grid: Settings | None = None
-
-
-class StudyFile(Section):
-    name: str | None = None
-    description: str = ""
-    seeds: Seeds = tuple(range(5))
-    margin: Annotated[Fraction, Field(gt=0)] = 0.005
-    target_accuracy: Fraction | None = None
-    tuning: TuningFile | None = None
-    sweep: Settings | None = None
-    only: list[str] | None = None
-    arms: Annotated[dict[str, Settings], Field(min_length=1)]
-
-
-@dataclass(frozen=True)
-class Arm:
-    name: str
-    role: str
-    against: str | None  # a candidate's baseline, or the candidate that a control belongs to
-    settings: Settings
-    grid: dict[str, list[Any]]
-
-    @property
-    def trials(self) -> list[Settings]:
-        """The grid's points. An arm with no grid has one, which is empty."""
-        return _points(self.grid)
-
-    def config(self, values: Settings, seeds: tuple[int, ...]) -> Config:
-        try:
-            return validate(Config, merge(self.settings, values) | {"seeds": seeds})
-        except InputError as error:
-            raise InputError(f"arm {self.name!r}: {error}") from None
+StudySource = ConfigSource
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A study that has been read and checked.
+
+    Attributes:
+      name: for the report.
+      file: the study's own keys.
+      arms: what it compares.
+      document: the whole study as tables, with its overrides.
+      command: the command line that runs it, if it came from a file.
+      given_executor: an executor that was given from Python.
+    """
+
     name: str
     file: StudyFile
     arms: list[Arm]
-    document: Settings
+    document: Table
     command: str | None
+    given_executor: Executor | None = None
+
+    @property
+    def tuning(self) -> TuningFile:
+        """The keys under `tuning`, or their defaults."""
+        return self.file.tuning or TuningFile()
 
     @property
     def tuning_seeds(self) -> tuple[int, ...]:
-        return tuple(range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + (self.file.tuning or TuningFile()).seeds))
+        """The seeds that tuning uses. No final run has any of them."""
+        return tuple(range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + self.tuning.seeds))
 
+    @property
+    def scored_by(self) -> Literal["trainer", "objective"]:
+        """Whether the built-in trainer runs the trials, or a function of the user's."""
+        return "trainer" if self.file.objective is None else "objective"
 
-def _points(grid: dict[str, list[Any]]) -> list[Settings]:
-    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+    @property
+    def is_tuned(self) -> bool:
+        """Whether the arms have more than one point to choose from."""
+        return len(self.arms[0].trials) > 1
 
+    @cached_property
+    def rule(self) -> StoppingRule:
+        """When the study looks at its test scores, and how it judges them."""
+        direction = self.file.direction or TRAINER_METRICS.get(self.file.metric, "maximize")
+        return StoppingRule(len(self.file.seeds), self.file.max_seeds, self.file.margin, direction)
 
-def _grid(table: Settings | None, where: str) -> dict[str, list[Any]]:
-    grid = {key: values for key, values in flatten(table or {}).items() if values is not None}
-    for key, values in grid.items():
-        if not isinstance(values, list | tuple) or not values or len(set(map(repr, values))) < len(values):
-            raise InputError(f"{where}: {key} must be a list of different values; got {values!r}")
-        if key.partition(".")[0] not in _SECTIONS:
-            raise InputError(f"{where}: {key!r} cannot be varied. {suggestion(key, known_keys(Config))}")
-    if math.prod(map(len, grid.values())) > MAX_RUNS:
-        raise InputError(f"{where} has more than the limit of {MAX_RUNS:,} points")
-    return {key: list(values) for key, values in grid.items()}
+    @property
+    def final_seeds(self) -> tuple[int, ...]:
+        """Every seed that the study may run: `seeds`, and then the numbers after the largest of them."""
+        first_round = self.file.seeds
+        next_seed = max(first_round) + 1
+        return (*first_round, *range(next_seed, next_seed + self.rule.looks[-1] - len(first_round)))
 
+    @cached_property
+    def comparisons(self) -> list[Pair]:
+        """Who faces whom."""
+        return comparisons_of(self.arms)
 
-def _split(table: Settings) -> tuple[Settings, Settings]:
-    """A table's run settings, and the rest."""
-    return {k: v for k, v in table.items() if k in _SECTIONS}, {
-        k: v for k, v in table.items() if k not in _SECTIONS
-    }
-
-
-def _roles(entries: dict[str, ArmFile]) -> dict[str, tuple[str, str | None]]:
-    roles: dict[str, str] = {
-        n: e.role or ("control" if e.control_of else "candidate") for n, e in entries.items()
-    }
-    first = next(iter(entries))
-    if "baseline" not in roles.values() and entries[first].role is None and roles[first] == "candidate":
-        roles[first] = "baseline"
-    baselines = [name for name, role in roles.items() if role == "baseline"]
-    if not baselines:
-        raise InputError('a study needs an arm with role = "baseline"')
-    resolved: dict[str, tuple[str, str | None]] = {}
-    for name, entry in entries.items():
-        role = roles[name]
-        if (entry.control_of and role != "control") or (entry.baseline and role != "candidate"):
-            raise InputError(
-                f"arm {name!r} is a {role}: control_of is for controls, and baseline for candidates"
-            )
-        key, kind = ("control_of", "candidate") if role == "control" else ("baseline", "baseline")
-        options = [other for other in entries if roles[other] == kind]
-        against = getattr(entry, key) or (options[0] if len(options) == 1 else "")
-        if role != "baseline" and against not in options:
-            hint = suggestion(against, options) if options else "The study has none."
-            raise InputError(f"arm {name!r}: {key} must name a {kind}; got {against!r}. {hint}")
-        resolved[name] = role, None if role == "baseline" else against
-    return resolved
-
-
-def _arms(file: StudyFile, base: Settings) -> list[Arm]:
-    for name in file.only or ():
-        if name not in file.arms:
-            raise InputError(f"only: there is no arm {name!r}. {suggestion(name, file.arms)}")
-    tables = {name: _split(table) for name, table in file.arms.items() if not file.only or name in file.only}
-    entries = {
-        n: validate(ArmFile, rest, f"arms.{n}.", known_keys(Config)) for n, (_, rest) in tables.items()
-    }
-    roles, swept = _roles(entries), _grid(file.sweep, "sweep")
-    shared_grid = _grid(file.tuning.grid if file.tuning else None, "tuning.grid")
-    arms = []
-    for point, (name, (own, _)) in itertools.product(_points(swept), tables.items()):
-        grid = _grid(entries[name].grid, f"arms.{name}.grid") or shared_grid
-        if twice := (flatten(own).keys() & (grid | swept).keys()) | (grid.keys() & swept.keys()):
-            raise InputError(f"arm {name!r}: {min(twice)} is set in two of the arm, its grid and the sweep")
-        suffix = "".join(f" {key.rpartition('.')[2]}={value}" for key, value in point.items())
-        role, against = roles[name]
-        arms.append(
-            Arm(name + suffix, role, against and against + suffix, merge(merge(base, own), point), grid)
+    @property
+    def protocol(self) -> Protocol:
+        """All that decides the verdicts, apart from the scores."""
+        tuning = {}
+        if any(arm.grid for arm in self.arms):
+            tuning = self.tuning.model_dump(exclude={"grid"})
+            tuning["grids"] = {arm.name: arm.grid for arm in self.arms}
+        return Protocol(
+            metric=self.file.metric,
+            direction=self.rule.direction,
+            margin=self.file.margin,
+            seeds=list(self.final_seeds),
+            looks=list(self.rule.looks),
+            comparisons=self.comparisons,
+            tuning=json.loads(json.dumps(tuning)),  # as it will read once it is stored
         )
-    return arms
+
+    @property
+    def runs_in_this_process(self) -> bool:
+        """Whether the trials run here, one after another."""
+        return self.given_executor is None and self.file.executor == "local" and (self.file.workers or 1) == 1
 
 
-def _check_fair(plan: Plan) -> None:
+def _check_equal_budgets(plan: Plan) -> None:
     budgets = {arm.name: len(arm.trials) for arm in plan.arms}
     if len(set(budgets.values())) > 1:
-        raise InputError(f"every arm must get the same number of tuning trials; got {budgets}")
+        raise InputError(
+            f"every arm must get the same number of tuning trials; got {budgets}. With "
+            f"tuning.trials={min(budgets.values())}, each arm tries that many points of its grid"
+        )
     if sum(budgets.values()) > MAX_RUNS or len(budgets) < len(plan.arms):
         raise InputError(f"a study needs arms with different names, and at most {MAX_RUNS:,} trials in all")
-    if set(plan.file.seeds) & set(plan.tuning_seeds):
+    if plan.tuning.trials == 1:
+        raise InputError("tuning.trials must be at least 2, or there is nothing to choose between")
+    if set(plan.final_seeds) & set(plan.tuning_seeds):
         raise InputError(f"seeds from {FIRST_TUNING_SEED} on are for tuning; final runs need fresh ones")
+
+
+def _check_metric(file: StudyFile) -> None:
+    if file.objective is not None:
+        if file.direction is None and file.metric not in TRAINER_METRICS:
+            raise InputError(f'is a higher {file.metric!r} better? Set direction to "maximize" or "minimize"')
+        return
+    if file.metric not in TRAINER_METRICS:
+        raise InputError(
+            f"the trainer has no metric {file.metric!r}. {suggestion(file.metric, TRAINER_METRICS)}"
+        )
+    if file.direction not in (None, TRAINER_METRICS[file.metric]):
+        raise InputError(f"the trainer's {file.metric} needs direction = {TRAINER_METRICS[file.metric]!r}")
+    if file.metric != "loss" and file.margin >= 1:
+        raise InputError(
+            f"margin is a share, so half a point is 0.005; it must be less than 1 (got {file.margin})"
+        )
+
+
+def _check_same_data(plan: Plan) -> None:
+    """The built-in trainer's arms must be tuned on one validation split, and scored on one test split."""
     data = {}
     for arm in plan.arms:
-        data[arm.name] = [arm.config(values, plan.file.seeds) for values in arm.trials][0].data  # noqa: RUF015
-        if tuned := [key for key in _DEFINE_THE_SPLITS if f"data.{key}" in arm.grid]:
-            raise InputError(f"data.{tuned[0]} cannot be tuned: trials must share one validation split")
-        if len(arm.trials) > 1 and not data[arm.name].validation_fraction:
+        configs = [arm.config(values, plan.file.seeds) for values in arm.trials]
+        data[arm.name] = configs[0].data
+        for key in _DEFINE_THE_SPLITS:
+            if f"data.{key}" in arm.grid:
+                raise InputError(f"data.{key} cannot be tuned: trials must share one validation split")
+        if plan.is_tuned and not data[arm.name].validation_fraction:
             raise InputError("tuning needs a validation split: set data.validation_fraction above 0")
-    for arm, key in itertools.product(plan.arms, _DEFINE_THE_TEST_SPLIT):
-        if arm.against and getattr(data[arm.name], key) != getattr(data[arm.against], key):
-            raise InputError(
-                f"arms {arm.name!r} and {arm.against!r} differ in data.{key}, so they cannot be paired"
-            )
+    for pair in plan.comparisons:
+        candidate, reference = pair["candidate"], pair["reference"]
+        for key in _DEFINE_THE_TEST_SPLIT:
+            if getattr(data[candidate], key) != getattr(data[reference], key):
+                raise InputError(
+                    f"arms {candidate!r} and {reference!r} differ in data.{key}, so they cannot be paired"
+                )
 
 
-def load_study(source: StudySource, overrides: Overrides = ()) -> Plan:
-    """A study from a TOML file, a bundled name or a mapping."""
-    if isinstance(overrides, Mapping):
-        typed = [f"{key}={json.dumps(value, default=str)}" for key, value in flatten(overrides).items()]
-    else:
-        typed = overrides = list(overrides)
-    document = load_document(source, overrides)
-    if "arms" not in document:
-        raise InputError("this config has no [arms], so it is one run: use 'jaxgate train'")
-    base, rest = _split(document)
-    file = validate(StudyFile, rest, also_known=known_keys(Config))
-    named = not isinstance(source, Mapping)
-    command = shlex.join(["jaxgate", "study", str(source), *typed]) if named else None
-    plan = Plan(
-        file.name or (Path(str(source)).stem if named else "study"),
-        file,
-        _arms(file, base),
-        document,
-        command,
-    )
-    varied = {key: "tuning.grid" for arm in plan.arms for key in arm.grid} | dict.fromkeys(
-        _grid(file.sweep, ""), "sweep"
-    )
-    for key, _ in map(parse_override, typed):
+def _check_overrides_matter(plan: Plan, typed_overrides: list[str]) -> None:
+    varied = {key: "tuning.grid" for arm in plan.arms for key in arm.grid}
+    varied |= dict.fromkeys(read_grid(plan.file.sweep, "sweep"), "sweep")
+    for key, _ in map(parse_override, typed_overrides):
         if key in varied:
             raise InputError(
                 f"the study varies {key}, so that override would do nothing; set {varied[key]}.{key}=[...]"
             )
-    _check_fair(plan)
+
+
+def _as_typed(overrides: Mapping[str, object]) -> list[str]:
+    return [f"{key}={json.dumps(value, default=str)}" for key, value in flatten(overrides).items()]
+
+
+def load_study(source: StudySource, overrides: Overrides = ()) -> Plan:
+    """Reads a study and checks that it is a fair trial. It loads no data, and imports no code of the user's.
+
+    Args:
+      source: a TOML or JSON file, a bundled name, or the study itself as a mapping.
+      overrides: `["seeds=10"]` as on the command line, or `{"seeds": 10}`.
+
+    Returns:
+      The plan, which `run_study` and `dry_run` take.
+
+    Raises:
+      InputError: for an unknown key, a value out of range, or arms that are not treated alike.
+
+    >>> [arm.name for arm in load_study("cifar10_small").arms]
+    ['bn', 'iebn', 'quotient', 'cbam']
+    """
+    if isinstance(overrides, Mapping):
+        typed_overrides = _as_typed(overrides)
+    else:
+        typed_overrides = overrides = list(overrides)
+    document = load_document(source, overrides)
+    if "arms" not in document:
+        raise InputError("this config has no [arms], so it is one run: use 'jaxgate train'")
+    given_executor = document.pop("executor") if isinstance(document.get("executor"), Executor) else None
+    objective = document.get("objective")
+    if objective is not None:  # then every setting is an option, and may be an object
+        document = as_option(document) | {"objective": objective}
+    shared, own_keys = split_table(document, StudyFile, any_keys=objective is not None)
+    file = validate(StudyFile, own_keys, also_known=known_keys(Config) if objective is None else [])
+
+    name, command = "study", None
+    if not isinstance(source, Mapping):
+        name = Path(source).stem
+        command = shlex.join(["jaxgate", "study", str(source), *typed_overrides])
+    plan = Plan(file.name or name, file, read_arms(file, shared), document, command, given_executor)
+    _check_overrides_matter(plan, typed_overrides)
+    _check_metric(file)
+    _check_equal_budgets(plan)
+    if objective is None:
+        _check_same_data(plan)
     return plan

@@ -1,129 +1,184 @@
-"""Runs a study: checks every arm, tunes each on validation data, then trains the paired seeds."""
+"""Runs a study: checks every arm, tunes each on validation data, then runs paired seeds in rounds."""
 
 import logging
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from statistics import mean
-from typing import Any
+from functools import partial
 
 from etils import epath
 
-from jaxgate._io.storage import FORMAT, Location, as_path, digest, file_name, read_record, write_json
-from jaxgate.config import Config, DataConfig
-from jaxgate.config.files import Overrides
-from jaxgate.data import Dataset, load_dataset
-from jaxgate.devices import hosts, signals
-from jaxgate.devices.mesh import Layout
-from jaxgate.errors import InputError
-from jaxgate.report.writing import write_report
-from jaxgate.runs.records import refuse_to_overwrite
-from jaxgate.study.plan import Arm, Plan, Settings, StudySource, load_study
-from jaxgate.training import pretrained, train
-from jaxgate.training.program import Program
-from jaxgate.training.run import check_run
+from jaxgate._io.storage import Location, as_path
+from jaxgate.config.tables import Overrides
+from jaxgate.report import StudyResults, Units, write_report
+from jaxgate.runs.studies import ArmRecord, LoggedVerdict, TuningTrial
+from jaxgate.study.arms import Arm
+from jaxgate.study.engines import Engine, check_engine, open_engine
+from jaxgate.study.grids import Point
+from jaxgate.study.logbook import Logbook, read_earlier_record
+from jaxgate.study.objective import Objective, Task
+from jaxgate.study.own_objective import OwnObjective
+from jaxgate.study.plan import Plan, StudySource, load_study
+from jaxgate.study.progress import RunWatcher, StudyProgress
+from jaxgate.study.tuning import Tuning, tune
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
-class Datasets:
-    """Loads each distinct data config once."""
+class _Study:
+    """A study under way."""
 
-    _loaded: dict[DataConfig, Dataset] = field(default_factory=dict)
+    plan: Plan
+    folder: epath.Path
+    objective: Objective
+    engine: Engine
+    progress: StudyProgress
+    logbook: Logbook = field(init=False)  # only the process that writes has one
 
-    def __call__(self, config: Config) -> Dataset:
-        data = pretrained.inherit(config).data
-        key = data.model_copy(
-            update={"crop_padding": 0, "flip": False, "mix_ratio": float(data.mix_ratio > 0)}
-        )
-        if key not in self._loaded:
-            self._loaded[key] = load_dataset(data)
-        return self._loaded[key]
+    def run(self, warnings: list[str]) -> None:
+        def open_logbook() -> None:
+            self.logbook = Logbook(self.folder, self.plan, warnings)
+
+        self.objective.once(open_logbook)
+        tuning = tune(self.plan, self._score_points, self.objective.allows)
+        arms, seeds_done = self.plan.arms, 0
+        for look in self.plan.rule.looks:
+            verdicts = self._run_round(arms, tuning, seeds_done, look)
+            arms, seeds_done = _arms_still_compared(arms, verdicts), look
+            self.progress.looked(verdicts, self._final_trials_left(arms, seeds_done))
+            if not arms:
+                break
+        self.objective.once(lambda: self.logbook.finish([*tuning.warnings, *self.objective.finish()]))
+
+    def _final_trials_left(self, arms: list[Arm], seeds_done: int) -> int:
+        return len(arms) * (len(self.plan.final_seeds) - seeds_done)
+
+    def _run_tasks(self, tasks: list[Task]) -> Iterator[list[Task]]:
+        """Runs the trials that have no result yet. Yields tasks as soon as all their trials have one."""
+        jobs = [(job, index) for index, task in enumerate(tasks) for job in self.objective.jobs(task)]
+        task_of = {id(job): index for job, index in jobs}
+        jobs_left = Counter(task_of.values())
+        trials_to_run = sum(job.trials for job, _ in jobs)
+        self.progress.skip(sum(len(task.seeds) for task in tasks) - trials_to_run, more_to_run=bool(jobs))
+        yield [task for index, task in enumerate(tasks) if index not in jobs_left]
+        for job in self.engine.run([job for job, _ in jobs]):
+            self.progress.finish(job.trials)
+            index = task_of[id(job)]
+            jobs_left[index] -= 1
+            if not jobs_left[index]:
+                yield [tasks[index]]
+
+    def _score_points(self, points: list[tuple[Arm, Point]]) -> list[TuningTrial]:
+        seeds = self.plan.tuning_seeds
+        tasks = [Task(arm, values, seeds, "validation") for arm, values in points]
+        trials_left = len(tasks) * len(seeds) + self._final_trials_left(self.plan.arms, 0)
+        self.progress.begin("tuning", trials_left, may_end_early=len(self.plan.rule.looks) > 1)
+        for _ in self._run_tasks(tasks):
+            pass
+        results = self.objective.once(lambda: [self.objective.tuning_result(task) for task in tasks])
+        for task, result in zip(tasks, results, strict=True):
+            result["values"] = task.values  # with any objects, which do not pass between processes
+        return results
+
+    def _run_round(self, arms: list[Arm], tuning: Tuning, seeds_done: int, look: int) -> list[LoggedVerdict]:
+        """Brings these arms from `seeds_done` seeds to `look`, and then judges every comparison."""
+        looks = self.plan.rule.looks
+        stage = f"round {looks.index(look) + 1} of {len(looks)}" if len(looks) > 1 else "final seeds"
+        self.progress.begin(stage, self._final_trials_left(arms, seeds_done), may_end_early=look < looks[-1])
+        seeds = self.plan.final_seeds[seeds_done:look]
+        tasks = [Task(arm, tuning.chosen[arm.name], seeds, "test") for arm in arms]
+        for ended in self._run_tasks(tasks):
+            if ended:
+                self.objective.once(partial(self._note_arms, ended, tuning, look))
+        return self.objective.once(lambda: self.logbook.look(look))
+
+    def _note_arms(self, tasks: list[Task], tuning: Tuning, seeds_run: int) -> None:
+        records = []
+        for task in tasks:
+            arm = task.arm
+            record = ArmRecord(
+                name=arm.name,
+                role=arm.role,
+                against=arm.against,
+                run=task.run,
+                trials=tuning.results[arm.name],
+                chosen=task.values,
+                seeds_run=seeds_run,
+            )
+            scores = self.objective.test_scores(
+                Task(arm, task.values, self.plan.final_seeds[:seeds_run], "test")
+            )
+            if scores is not None:
+                record["scores"] = scores
+            records.append(record)
+        self.logbook.note_arms(records)
 
 
-def check_arm(
-    arm: Arm, values: Settings, seeds: tuple[int, ...], datasets: Datasets
-) -> tuple[Config, Program, Layout]:
-    config = pretrained.inherit(arm.config(values, seeds))
-    dataset = datasets(config)
-    try:
-        return config, *check_run(config, dataset)[:2]
-    except InputError as error:
-        raise InputError(f"arm {arm.name!r}: {error}") from error
+def _arms_still_compared(arms: list[Arm], verdicts: list[LoggedVerdict]) -> list[Arm]:
+    """An arm stops once all its comparisons are settled."""
+    unsettled = [row for row in verdicts if row["verdict"] == "inconclusive"]
+    names = {name for row in unsettled for name in (row["candidate"], row["reference"])}
+    return [arm for arm in arms if arm.name in names]
 
 
-def _describe(values: Settings) -> str:
-    return "".join(f" {key.rpartition('.')[2]}={value}" for key, value in values.items())
+def _objective_for(
+    plan: Plan, folder: epath.Path, accept_code_change: bool, progress: StudyProgress
+) -> Objective:
+    if plan.file.objective is not None:
+        return OwnObjective(plan, folder, accept_code_change)
+    from jaxgate.study.trainer_objective import TrainerObjective  # the only part of a study that needs JAX
+
+    return TrainerObjective(plan, folder, accept_code_change, watch=partial(RunWatcher, progress))
 
 
-def _tune(
-    arm: Arm, seeds: tuple[int, ...], folder: epath.Path, data: Callable[[Config], Dataset]
-) -> list[Settings]:
-    """Each trial's mean validation score. A diverged seed scores 0."""
-    trials = []
-    for values in arm.trials:
-        config, label = arm.config(values, seeds), f"{arm.name}: tuning{_describe(values)}"
-        config = config.model_copy(update={"probes": Config().probes})
-        results = train(config, folder / "tuning" / digest(values)[:8], data(config), label=label)["seeds"]
-        results = [result for result in results if result["seed"] in seeds]
-        diverged = sum(result["status"] == "diverged" for result in results)
-        accuracy = mean(result["validation_accuracy"] or 0.0 for result in results)
-        loss = None if diverged else mean(result["validation_loss"] for result in results)
-        trials.append({"values": values, "accuracy": accuracy, "loss": loss, "diverged": diverged})
-        log.info("%s: validation %.2f%%", label, 100 * accuracy)
-    return trials
+def run_study(
+    study: StudySource | Plan,
+    out: Location,
+    overrides: Overrides = (),
+    *,
+    accept_code_change: bool = False,
+    progress: bool = True,
+) -> StudyResults:
+    """Runs a study to its verdicts and writes its report. It resumes whatever is already in the folder.
 
+    Args:
+      study: a TOML or JSON file, a bundled name, a mapping, or a plan from `load_study`.
+      out: the study's folder.
+      overrides: `["seeds=10"]` as on the command line, or `{"seeds": 10}`.
+      accept_code_change: go on although code of your own has been edited since the study was started. The
+        change is recorded, and the report warns of it.
+      progress: whether to show the trials done, the time left, and each comparison so far.
 
-def _run_arm(plan: Plan, arm: Arm, root: epath.Path, datasets: Datasets) -> Settings:
-    home, chosen, trials = f"arms/{file_name(arm.name)}", arm.trials[0], []
-    if len(arm.trials) > 1:
-        # Tuning is handed data that has no test split, so it cannot read one.
-        trials = _tune(arm, plan.tuning_seeds, root / home, lambda config: datasets(config).without_test())
-        chosen = max(trials, key=lambda t: (t["accuracy"], -t["diverged"], -(t["loss"] or 0)))["values"]
-    # A wider grid may choose other values, and those must not displace the earlier run.
-    run = f"{home}/final" + (f"-{digest(chosen)[:8]}" if chosen else "")
-    config = arm.config(chosen, plan.file.seeds)
-    train(config, root / run, datasets(config), label=arm.name + _describe(chosen))
-    log.info("%s: %d seeds done", arm.name, len(config.seeds))
-    return {
-        "name": arm.name,
-        "role": arm.role,
-        "against": arm.against,
-        "run": run,
-        "trials": trials,
-        "chosen": chosen,
-    }
+    Returns:
+      The content of results.json: "comparisons", "arms", "warnings", "exploratory" and more.
 
+    Raises:
+      InputError: for a bad study, or a folder that holds other results. No file has then been changed.
+      RunError: if the objective raises, or the machine fails. The same call resumes.
 
-def run_study(study: StudySource | Plan, out: Location, overrides: Overrides = ()) -> dict[str, Any]:
-    """Runs or resumes a study in the folder `out`, writes its report, and returns results.json's content."""
+    >>> import random, tempfile
+    >>> def objective(trial):
+    ...     quality = trial.settings["quality"]
+    ...     return random.Random(trial.seed + quality).gauss(quality, 0.01)
+    >>> arms = {"old": {"quality": 0.8}, "new": {"quality": 0.9}}
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     results = run_study({"objective": objective, "arms": arms}, out, progress=False)
+    >>> results["comparisons"][0]["verdict"]
+    'better'
+    """
     plan = study if isinstance(study, Plan) else load_study(study, overrides)
-    datasets, root = Datasets(), as_path(out)
-    for arm in plan.arms:
-        for values in arm.trials:
-            check_arm(arm, values, plan.file.seeds, datasets)
-    record: Settings = {
-        "format": FORMAT,
-        "name": plan.name,
-        **plan.file.model_dump(mode="json", include={"description", "seeds", "margin", "target_accuracy"}),
-        "tuning_seeds": plan.tuning_seeds,
-        "command": plan.command,
-        "config": plan.document,
-        "arms": [],
-    }
-
-    def store() -> None:
-        complete, path = len(record["arms"]) == len(plan.arms), root / "study.json"
-        if not path.exists():
-            refuse_to_overwrite(root, ("run.json", "results.json", "report.html", "config.json", "arms"))
-        # While a finished study is being extended, its record stands.
-        if complete or not path.exists() or not read_record(path)["complete"]:
-            write_json(path, record | {"complete": complete})
-            write_json(root / "config.json", plan.document)
-
-    with signals.deferred(), hosts.primary_holds(root):
-        hosts.on_primary(store)
-        for arm in plan.arms:
-            record["arms"].append(_run_arm(plan, arm, root, datasets))
-            hosts.on_primary(store)
-        return hosts.on_primary(lambda: write_report(root))
+    folder = as_path(out)
+    engine_settings = (plan.given_executor or plan.file.executor, plan.file.workers, plan.file.slurm)
+    check_engine(*engine_settings)
+    units = Units.for_metric(plan.file.metric, plan.scored_by, plan.file.margin)
+    with StudyProgress(plan.name, units, shown=progress) as display:
+        objective = _objective_for(plan, folder, accept_code_change, display)
+        # Everything that can be refused is checked here, before the first file is written.
+        objective.once(lambda: read_earlier_record(folder, plan))
+        warnings = objective.check()
+        for warning in warnings:
+            log.warning("Warning: %s", warning)
+        with objective.holding_the_folder(), open_engine(*engine_settings, folder / "slurm") as engine:
+            _Study(plan, folder, objective, engine, display).run(warnings)
+            return objective.once(lambda: write_report(folder))

@@ -1,7 +1,8 @@
 import pytest
 
 from jaxgate import InputError
-from jaxgate.config.files import bundled_configs, load_config, load_document, merge
+from jaxgate.config.files import bundled_configs, load_config, load_document
+from jaxgate.config.tables import merge
 from jaxgate.models import build_model
 from jaxgate.study import load_study
 from tests.helpers import Tiny
@@ -41,7 +42,14 @@ def test_classes_from_python_are_stored_by_name():
         ({"data.validation_fraction": 0}, "needs a validation split"),
         ({"seeds": [1_000_000]}, "fresh"),
         ({"only": ["bm"]}, "no arm 'bm'"),
-        ({"arms.iebn.model.norm": lambda: 0}, "top level of a module"),
+        ({"metric": "acuracy"}, "Did you mean 'accuracy'"),
+        ({"metric": "loss", "direction": "maximize"}, "needs direction = 'minimize'"),
+        ({"margin": 2}, "less than 1"),
+        ({"max_seeds": 3}, "at least seeds"),
+        ({"seeds": [999_999], "max_seeds": 3}, "fresh"),
+        ({"arms.iebn.baseline": ["bn", "frozen"]}, "must name a baseline"),
+        ({"objective": "a:b", "metric": "rmse"}, "Set direction"),
+        ({"objective": "a:b", "max_seed": 9}, "Did you mean 'max_seeds'"),
     ],
 )
 def test_an_unfair_or_mistyped_study_is_refused(change, message):

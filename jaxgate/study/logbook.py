@@ -1,0 +1,142 @@
+"""Keeps a study's record: its protocol from before any result, its arms, and a log of each look."""
+
+from datetime import UTC, datetime
+
+from etils import epath
+
+from jaxgate._io.storage import FORMAT, Damaged, json_text, refuse_to_overwrite, write_if_changed
+from jaxgate.errors import InputError
+from jaxgate.report import judge_record
+from jaxgate.runs.studies import (
+    STUDY_FILES,
+    ArmRecord,
+    LoggedVerdict,
+    Look,
+    Registration,
+    StudyRecord,
+    is_study,
+    read_study,
+)
+from jaxgate.study.plan import Plan, load_study
+
+_FILES_OF_OTHERS = ("run.json", "results.json", "report.html", "config.json", "arms")
+_LOST = (
+    "The study's earlier record was lost, so nothing shows that this protocol was fixed before the results."
+)
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _has_test_scores(folder: epath.Path) -> bool:
+    patterns = ("arms/*/final*/results.json", "arms/*/final*/records/[0-9]*.json")
+    return any(any(folder.glob(pattern)) for pattern in patterns)
+
+
+def read_earlier_record(folder: epath.Path, plan: Plan) -> StudyRecord | None:
+    """The record of the study that is already in the folder, if any copy of it is intact.
+
+    Raises:
+      InputError: if the folder holds something else.
+    """
+    has_trials = any(folder.glob("arms/*/final*/*.json")) or any(folder.glob("arms/*/tuning/*/*.json"))
+    if not is_study(folder) and not has_trials:
+        refuse_to_overwrite(folder, _FILES_OF_OTHERS)
+        return None
+    try:
+        record = read_study(folder)
+    except Damaged:
+        if not has_trials:
+            raise
+        return None
+    if record["scored_by"] != plan.scored_by:
+        raise InputError(f"{folder} holds a study of another kind; choose another --out")
+    return record
+
+
+def _register_format_1(folder: epath.Path, record: StudyRecord) -> None:
+    """Format 1 kept no protocol. Its config was the protocol, and its verdicts were the one look."""
+    record["format"] = FORMAT
+    record["protocol"] = load_study(record["config"]).protocol
+    looks = []
+    if record["complete"]:
+        looks.append(Look(date=None, seeds=len(record["seeds"]), verdicts=judge_record(folder, record)))
+    record["registrations"] = [Registration(date=None, protocol=record["protocol"], looks=looks)]
+
+
+class Logbook:
+    """The writer of study.json. Making one records the protocol. The caller holds the folder's lock.
+
+    Args:
+      folder: the study's folder.
+      plan: the study.
+      warnings: about its settings, for the report.
+    """
+
+    def __init__(self, folder: epath.Path, plan: Plan, warnings: list[str]) -> None:
+        self._folder = folder
+        self._earlier = read_earlier_record(folder, plan)
+        self._arm_order = [arm.name for arm in plan.arms]
+        registrations: list[Registration] = []
+        # Until a test score exists, the protocol may change freely.
+        if _has_test_scores(folder):
+            if self._earlier is None or _LOST in self._earlier["warnings"]:
+                warnings = [*warnings, _LOST]
+            if self._earlier is not None:
+                if not self._earlier["registrations"]:
+                    _register_format_1(folder, self._earlier)
+                registrations = self._earlier["registrations"]
+        if not registrations or registrations[-1]["protocol"] != plan.protocol:
+            registrations.append(Registration(date=_now(), protocol=plan.protocol, looks=[]))
+        self.record = StudyRecord(
+            format=FORMAT,
+            name=plan.name,
+            description=plan.file.description,
+            scored_by=plan.scored_by,
+            seeds=list(plan.file.seeds),
+            margin=plan.file.margin,
+            target_accuracy=plan.file.target_accuracy,
+            tuning_seeds=list(plan.tuning_seeds),
+            command=plan.command,
+            config=plan.document,
+            arms=[],
+            complete=False,
+            protocol=plan.protocol,
+            registrations=registrations,
+            warnings=list(warnings),
+        )
+        self._store()
+
+    def note_arms(self, arms: list[ArmRecord]) -> None:
+        """Records that these arms have scores for more seeds."""
+        by_name = {arm["name"]: arm for arm in (*self.record["arms"], *arms)}
+        self.record["arms"] = [by_name[name] for name in self._arm_order if name in by_name]
+        most_seeds = max(arm["seeds_run"] for arm in self.record["arms"])
+        self.record["seeds"] = self.record["protocol"]["seeds"][:most_seeds]
+        self._store()
+
+    def look(self, seeds: int) -> list[LoggedVerdict]:
+        """Judges the scores so far, and logs that. A resumed study does not log a look a second time."""
+        verdicts = judge_record(self._folder, self.record)
+        looks = self.record["registrations"][-1]["looks"]
+        if all(look["seeds"] != seeds for look in looks):
+            looks.append(Look(date=_now(), seeds=seeds, verdicts=verdicts))
+        self._store()
+        return verdicts
+
+    def finish(self, warnings: list[str]) -> None:
+        """Marks the study as complete, with any further warnings for the report."""
+        self.record["warnings"] += warnings
+        self.record["complete"] = True
+        self._store()
+
+    def _store(self) -> None:
+        record = self.record
+        if self._earlier is not None and self._earlier["complete"] and not record["complete"]:
+            # While a finished study is being extended, its record stands. Only the log grows.
+            record = self._earlier.copy()
+            record["registrations"] = self.record["registrations"]
+        for name in STUDY_FILES:
+            write_if_changed(self._folder / name, json_text(record))
+        write_if_changed(self._folder / "config.json", json_text(record["config"]))
