@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from jaxgate.config import Config
-from jaxgate.config.files import known_keys, load_config
+from jaxgate.config import Config, load_config
+from jaxgate.config.validation import known_keys
 from jaxgate.study import load_study
 
 ROOT = Path(__file__).parents[1]

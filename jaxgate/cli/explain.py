@@ -1,24 +1,39 @@
 """`jaxgate explain`."""
 
 import io
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from jaxtyping import Float, Int, UInt8
 
 from jaxgate import probes
 from jaxgate._io.console import output
 from jaxgate._io.storage import as_path, file_name, write_file
-from jaxgate.cli.inference import as_input, find_images
+from jaxgate._types import PyTree
+from jaxgate.cli._stored import as_input, find_images
 from jaxgate.devices import runtime
 from jaxgate.errors import InputError, suggestion
 from jaxgate.probes.pictures import Cell, Column, draw_grid
-from jaxgate.training import StoredRun, open_run
+from jaxgate.runs import StoredRun, open_run
+from jaxgate.runs.reading import is_run
 
 MAX_IMAGES = 32
 
+Pixels = UInt8[np.ndarray, "images height width channels"]
 Pictures = dict[str, list[Column]]
+"""By the name of the picture, its columns."""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    """Declares the command's flags."""
+    parser.add_argument("paths", nargs="+", metavar="RUN... IMAGE", help="run folders, then images")
+    parser.add_argument("--out", metavar="DIR", required=True)
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--layer", help="for Grad-CAM (default: the last feature maps)")
+    parser.add_argument("--class", dest="class_name", metavar="NAME", help="default: the predicted class")
+    parser.add_argument("--pixel", nargs=2, type=int, metavar=("ROW", "COLUMN"), help="default: the centre")
 
 
 def _labels(runs: list[StoredRun]) -> list[str]:
@@ -30,60 +45,69 @@ def _labels(runs: list[StoredRun]) -> list[str]:
     return [f"{index} {label}" for index, label in enumerate(labels, 1)]
 
 
-def _explain_run(run: StoredRun, label: str, pixels: np.ndarray, arguments: Namespace) -> Pictures:
-    model, variables, names = run.model, run.variables(arguments.seed), run.preprocessing.class_names
-    images = run.preprocessing.normalise(pixels)
-    chances = np.asarray(run.probabilities(variables, pixels))
-    classes = chances.argmax(-1)
-    if arguments.class_name is not None:
-        if arguments.class_name not in names:
-            raise InputError(
-                f"{label} has no class {arguments.class_name!r}. {suggestion(arguments.class_name, names)}"
-            )
-        classes[:] = names.index(arguments.class_name)
-    pixel = tuple(arguments.pixel or (pixels.shape[1] // 2, pixels.shape[2] // 2))
+def _classes_to_explain(
+    chances: Float[np.ndarray, "images classes"], names: tuple[str, ...], asked: str | None, label: str
+) -> Int[np.ndarray, " images"]:
+    if asked is None:
+        return chances.argmax(-1)
+    if asked not in names:
+        raise InputError(f"{label} has no class {asked!r}. {suggestion(asked, names)}")
+    return np.full(len(chances), names.index(asked))
 
-    def column(title: str, maps: Any, **style: Any) -> Column:
-        return Column(f"{label}\n{title}", [Cell(one, **style) for one in maps])
+
+def _explain_run(stored: StoredRun, label: str, pixels: Pixels, arguments: Namespace) -> Pictures:
+    model, variables = stored.model, stored.variables(arguments.seed)
+    names = stored.preprocessing.class_names
+    images = stored.preprocessing.normalise(pixels)
+    chances = np.asarray(stored.probabilities(variables, pixels))
+    classes = _classes_to_explain(chances, names, arguments.class_name, label)
+    _, height, width, _ = pixels.shape
+    row, column = arguments.pixel or (height // 2, width // 2)
+
+    def column_of(title: str, maps: Iterable[np.ndarray], mark: tuple[float, float] | None = None) -> Column:
+        return Column(f"{label}\n{title}", [Cell(one, mark=mark) for one in maps])
 
     cams = probes.grad_cam(model, variables, images, arguments.layer, classes)
-    captions = [f"{names[chosen]} {row[chosen]:.0%}" for row, chosen in zip(chances, classes, strict=True)]
+    captions = [f"{names[chosen]} {each[chosen]:.0%}" for each, chosen in zip(chances, classes, strict=True)]
     cells = [Cell(*parts, limits=(0, 1)) for parts in zip(cams, pixels, captions, strict=True)]
     pictures: Pictures = {"gradcam": [Column(label, cells)], "attention": [], "gates": [], "branches": []}
-    mark = ((pixel[0] + 0.5) / pixels.shape[1], (pixel[1] + 0.5) / pixels.shape[2])
-    for layer, maps in probes.attention_maps(model, variables, images, pixel).items():
-        pictures["attention"].append(column(layer, maps.mean(1), mark=mark))
+    mark = ((row + 0.5) / height, (column + 0.5) / width)
+    for layer, maps in probes.attention_maps(model, variables, images, (row, column)).items():
+        pictures["attention"].append(column_of(layer, maps.mean(1), mark))
     for layer, gates in probes.cbam_gates(model, variables, images).items():
-        pictures["gates"] += [column(f"{layer} {kind.split('_')[0]}", gate) for kind, gate in gates.items()]
+        for kind, gate in gates.items():
+            pictures["gates"].append(column_of(f"{layer} {kind.removesuffix('_gate')}", np.asarray(gate)))
     for layer, maps in probes.branch_maps(model, variables, images).items():
-        pictures["branches"].append(column(layer, maps.mean(-1)))
+        pictures["branches"].append(column_of(layer, maps.mean(-1)))
     return pictures
 
 
-def explain(arguments: Namespace) -> None:
-    runs = [open_run(path) for path in arguments.paths if (as_path(path) / "run.json").exists()]
-    others = [path for path in arguments.paths if not (as_path(path) / "run.json").exists()]
+def _write_pictures(by_run: list[Pictures], originals: Column, out: str) -> None:
+    arrays: dict[str, PyTree] = {}
+    for kind in by_run[0]:
+        columns = [column for pictures in by_run for column in pictures[kind]]
+        if not columns:
+            continue
+        write_file(as_path(out) / f"{kind}.png", draw_grid([originals, *columns]))
+        output.print(f"Wrote {out.rstrip('/')}/{kind}.png")
+        for column in columns:
+            arrays[f"{kind}.{file_name(column.title)}"] = np.array([cell.values for cell in column.cells])
+    packed = io.BytesIO()
+    np.savez_compressed(packed, **arrays)
+    write_file(as_path(out) / "maps.npz", packed.getvalue())
+
+
+def run(arguments: Namespace) -> None:
+    """Draws Grad-CAM, attention, gates and branches for each run and image."""
+    runs = [open_run(path) for path in arguments.paths if is_run(as_path(path))]
+    others = [path for path in arguments.paths if not is_run(as_path(path))]
     if not runs or not others:
         raise InputError("explain needs at least one run (a folder with run.json) and at least one image")
     files = find_images(others)
     if len(files) > MAX_IMAGES:
         raise InputError(f"explain draws at most {MAX_IMAGES} images at a time; got {len(files)}")
     runtime.cache_compilations()
-    inputs = [as_input(run, files)[np.arange(len(files))] for run in runs]
+    inputs = [as_input(stored, files)[np.arange(len(files))] for stored in runs]
     by_run = [_explain_run(*each, arguments) for each in zip(runs, _labels(runs), inputs, strict=True)]
-
-    out = as_path(arguments.out)
-    originals = Column(
-        "input", [Cell(None, image, Path(f).name) for image, f in zip(inputs[0], files, strict=True)]
-    )
-    arrays: dict[str, Any] = {}
-    for kind in by_run[0]:
-        if columns := [column for pictures in by_run for column in pictures[kind]]:
-            write_file(out / f"{kind}.png", draw_grid([originals, *columns]))
-            arrays |= {
-                f"{kind}.{file_name(c.title)}": np.array([cell.values for cell in c.cells]) for c in columns
-            }
-            output.print(f"Wrote {arguments.out.rstrip('/')}/{kind}.png")
-    packed = io.BytesIO()
-    np.savez_compressed(packed, **arrays)
-    write_file(out / "maps.npz", packed.getvalue())
+    originals = [Cell(None, image, Path(file).name) for image, file in zip(inputs[0], files, strict=True)]
+    _write_pictures(by_run, Column("input", originals), arguments.out)
