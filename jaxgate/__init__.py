@@ -7,7 +7,8 @@ from jaxgate import _released
 __version__ = "0.1.0"
 
 # The names in __init__.pyi load on first use, so a layer costs no trainer and the statistics cost no JAX.
-__getattr__, __dir__, _names = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, _ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__ = _released.with_former_modules(__name__, _load)
 __all__ = [
     "CBAM",
     "IEBN",

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,20 +9,27 @@ import pytest
 import jaxgate
 
 PACKAGE = Path(jaxgate.__file__).parent
-SHARED = (
-    *("__version__", "_native", "config", "config_files", "console"),
-    *("errors", "locking", "runtime", "storage"),
+# From the top down. A part imports only those after it.
+PARTS = (
+    *(
+        "cli",
+        "study",
+        "report",
+        "stats",
+        "training",
+        "runs",
+        "devices",
+        "probes",
+        "interop",
+        "models",
+        "data",
+    ),
+    *("testing", "layers", "_kernels", "config", "_io", "errors", "_types", "_released", "__version__"),
 )
-LEVELS = [
-    ("layers", *SHARED),
-    ("models", "data", "testing"),
-    ("probes", "interop"),
-    ("training",),
-    ("study",),
-    ("commands",),
-    ("cli",),
-]
-LEVEL = {name: level for level, names in enumerate(LEVELS) for name in names}
+
+
+def files_of(part):
+    return list((PACKAGE / part).rglob("*.py")) or [PACKAGE / f"{part}.py"]
 
 
 def imported(path):
@@ -32,20 +40,31 @@ def imported(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize("part", [name for name in LEVEL if name != "__version__"])
+def output_of(code):
+    return subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+def test_every_part_has_a_place():
+    found = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith("__")} - {"configs"}
+    assert found <= set(PARTS)
+
+
+@pytest.mark.parametrize("part", PARTS[:-2])
 def test_imports_point_one_way(part):
-    files = list((PACKAGE / part).glob("*.py")) or [PACKAGE / f"{part}.py"]
-    names = [name.split(".") for file in files for name in imported(file)]
+    names = [name.split(".") for file in files_of(part) for name in imported(file)]
     others = {name[1] for name in names if name[0] == "jaxgate" and name[1:]} - {part}
-    assert all(LEVEL[other] < LEVEL[part] or other in SHARED for other in others), others
+    assert others <= set(PARTS[PARTS.index(part) :])
+    libraries = {name[0] for name in names} - sys.stdlib_module_names - {"jaxgate"}
     if part == "layers":
-        assert not others
-        assert {name[0] for name in names} - sys.stdlib_module_names <= {"jax", "flax", "chex", "jaxgate"}
+        assert others <= {"_kernels", "_types"} and libraries <= {"jax", "flax", "chex", "jaxtyping"}
+    if part == "stats":
+        assert others <= {"errors"} and libraries <= {"numpy", "scipy", "jaxtyping"}
 
 
 def test_a_layer_loads_no_trainer_data_or_plotting_library():
-    code = "import sys; from jaxgate import IEBN, CBAM, QuotientBlock; print(*sys.modules)"
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    loaded = set(
+        output_of("import sys; from jaxgate import IEBN, CBAM, QuotientBlock; print(*sys.modules)").split()
+    )
     heavy = {
         "optax",
         "orbax.checkpoint",
@@ -57,3 +76,13 @@ def test_a_layer_loads_no_trainer_data_or_plotting_library():
         "grain",
     }
     assert "jaxgate.layers" in loaded and not loaded & heavy
+
+
+def test_packages_are_attributes_and_studies_load_no_jax():
+    code = "import sys, jaxgate; jaxgate.study.run_study, jaxgate.stats.compare; print('jax' in sys.modules)"
+    assert output_of(code).strip() == "False"
+
+
+def test_any_is_rare():
+    text = "".join(path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py"))
+    assert len(re.findall(r"\bAny\b", text)) < 20

@@ -4,6 +4,8 @@ Each file here re-exports a module that has moved. A package adds its folder her
 path, so `jaxgate.training.hosts` finds `_released/training/hosts.py`.
 """
 
+from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
 
@@ -11,3 +13,14 @@ def folder_of(package: str) -> str:
     """The folder with the former modules of `package`, such as "jaxgate.training"."""
     subpackages = package.split(".")[1:]
     return str(Path(__file__).parent.joinpath(*subpackages))
+
+
+def with_former_modules(package: str, load: Callable[[str], object]) -> Callable[[str], object]:
+    """A package's `__getattr__` that also finds its former modules, as in `jaxgate.runtime`."""
+
+    def get_attribute(name: str) -> object:
+        if Path(folder_of(package), f"{name}.py").exists():
+            return import_module(f"{package}.{name}")
+        return load(name)
+
+    return get_attribute

@@ -1,0 +1,118 @@
+"""A run's results outlive its checkpoints, and any one of its files."""
+
+import json
+import resource
+import shutil
+import subprocess
+import sys
+
+import chex
+import pytest
+
+import jaxgate
+from jaxgate import InputError
+from jaxgate.runs import ledger, manifests, records
+from jaxgate.training import train
+from tests.helpers import contents, final_variables, metric_lines, tiny, write_config
+from tests.training.test_faults import OFTEN, interrupt
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finished")
+    return folder, train(tiny(), folder)
+
+
+@pytest.fixture
+def copy(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "copy")
+
+
+def remove(folder, *patterns):
+    for pattern in patterns:
+        paths = list(folder.glob(pattern))
+        assert paths
+        for path in paths:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+@pytest.mark.parametrize(
+    "deleted",
+    [["seeds"], ["seeds/*/*/arrays"], ["seeds", "records"], ["seeds", "results.json", "metrics.jsonl"]],
+    ids=str,
+)
+def test_a_result_stands_without_its_checkpoints(finished, copy, deleted):
+    remove(copy, *deleted)
+    first, second = train(tiny({"seeds": 2}), copy)["seeds"]
+    assert first == finished[1]["seeds"][0] and second["status"] == "finished"
+    assert metric_lines(copy)[:3] == metric_lines(finished[0])
+    with pytest.raises(InputError, match="seed 0: it was deleted"):
+        jaxgate.load_run(copy, seed=0)
+
+
+@pytest.mark.parametrize(
+    "name", ["run.json", "config.json", "results.json", "metrics.jsonl", "records/0.json"]
+)
+@pytest.mark.parametrize("content", [None, "", '{"format": 1, "seeds": [3', '{"format": 1}', "[]"])
+def test_a_lost_or_damaged_file_is_rebuilt(finished, copy, name, content):
+    (copy / name).unlink() if content is None else (copy / name).write_text(content)
+    assert train(tiny(), copy) == finished[1]
+    assert (copy / name).read_text() == (finished[0] / name).read_text()
+
+
+def test_with_no_copy_of_the_description_the_message_says_how_to_go_on(copy):
+    for name in ("run.json", "records/run.json"):
+        (copy / name).write_text("{")
+    with pytest.raises(InputError, match="another --out"):
+        train(tiny(), copy)
+
+
+@pytest.mark.parametrize("deleted", ["metrics.jsonl", "records"])
+def test_an_unfinished_runs_epochs_are_kept_twice(finished, tmp_path, deleted):
+    interrupt(tiny(OFTEN), tmp_path)
+    remove(tmp_path, deleted)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"seed": 0, "epo')
+    train(tiny(), tmp_path)
+    assert metric_lines(tmp_path) == metric_lines(finished[0]) and not list(tmp_path.rglob("damaged_*"))
+    chex.assert_trees_all_equal(final_variables(tmp_path), final_variables(finished[0]))
+
+
+@pytest.mark.parametrize("change", [{"train.epochs": 4}, {"data.train_limit": 150}, {"mesh.data": 3}])
+def test_a_refused_run_changes_no_file(copy, change):
+    before = contents(copy)
+    with pytest.raises(InputError):
+        train(tiny(change | {"seeds": 2}), copy)
+    assert contents(copy) == before
+
+
+def test_the_bytes_of_records_grow_in_step_with_the_epochs(tmp_path, monkeypatch):
+    written = []
+
+    def counting(module, name, size):
+        write = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda path, what: (written.append(size(what)), write(path, what)))
+
+    for module in (manifests, records):
+        counting(module, "write_checked", lambda fields: len(json.dumps(fields)))
+    for name in ("append_file", "write_if_changed"):
+        counting(ledger, name, len)
+    totals = []
+    for epochs in (4, 40):
+        settings = {"data.train_limit": 20, "train.epochs": epochs, "checkpoint.every_steps": 2}
+        train(tiny(settings), tmp_path / str(epochs))
+        totals.append(sum(written))
+        written.clear()
+    assert totals[1] < 11 * totals[0]
+
+
+def test_a_full_disk_gives_one_message(tmp_path):
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
+
+    config = write_config(tmp_path / "config.json", {"train.fast_paths": False, "train.epochs": 1})
+    command = [sys.executable, "-B", "-m", "jaxgate", "train", config, "--out", tmp_path / "run"]
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=fill_disk)
+    assert done.returncode == 1
+    (message,) = done.stderr.splitlines()
+    assert message.startswith("jaxgate: error: cannot save")
