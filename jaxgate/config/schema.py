@@ -38,6 +38,7 @@ class DataConfig(Section):
     std: tuple[Positive, ...] | None = None
     crop_padding: Annotated[Integer, Field(ge=0)] = 0
     flip: bool = False
+    alternate_flips: bool = False
     augment: PartName | None = None
     augment_options: Options = Field(default_factory=dict)
     stream: bool = False
@@ -116,6 +117,7 @@ class TrainConfig(Section):
     label_smoothing: Fraction = 0.0
     loss: PartName = "cross_entropy"
     loss_options: Options = Field(default_factory=dict)
+    score_with_mirror: bool = False
     fast_paths: bool = True
 
 
@@ -129,7 +131,7 @@ class OptimizerConfig(Section):
     nesterov: bool = False
     weight_decay: NonNegative = 1e-4
     decay_on: Literal["all", "kernels"] = "all"
-    schedule: Literal["constant", "step", "cosine"] = "cosine"
+    schedule: Literal["constant", "step", "cosine", "linear"] = "cosine"
     milestones: tuple[Positive, ...] = (0.5, 0.75)
     step_factor: Positive = 0.1
     warmup_epochs: NonNegative = 0.0

@@ -1,7 +1,9 @@
 """Which examples make each batch. It depends on the seed and the step, and on nothing else."""
 
+from collections.abc import Callable
+
 import numpy as np
-from jaxtyping import Int32
+from jaxtyping import Bool, Int32
 
 
 class BatchOrder:
@@ -47,3 +49,21 @@ class BatchOrder:
         epoch, batch = divmod(step, steps_per_epoch)
         start = batch * self._batch_size
         return self._shuffle(epoch)[start : start + self._batch_size]
+
+
+def alternating_flips(
+    examples: int, seed: int
+) -> Callable[[Int32[np.ndarray, " count"], int], Bool[np.ndarray, " count"]]:
+    """Mirrors each example in every other epoch (Jordan, arXiv 2404.00498).
+
+    Any two epochs in a row then show both sides of every image, where coin flips would repeat half of them.
+
+    Args:
+      examples: how many there are.
+      seed: decides which of them are mirrored in the first epoch.
+
+    Returns:
+      A function from some examples' indices and the epoch, counted from 0, to whether each is mirrored.
+    """
+    mirrored_at_first = np.random.RandomState([seed]).random_sample(examples) < 0.5
+    return lambda indices, epoch: mirrored_at_first[indices] ^ bool(epoch % 2)

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxgate._kernels.dispatch import call_with_fast_forms
-from jaxgate._types import Variables
+from jaxgate._types import PyTree, Variables
 from jaxgate.data import Preprocessing, Split
 from jaxgate.data.dataset import NO_LABEL
 from jaxgate.devices import sweep
@@ -47,7 +47,6 @@ class Evaluation:
 
 def _answer(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) -> _Answers:
     chex.assert_shape(logits, (len(labels), None))
-    logits = at_least_float32(logits)
     classes = jnp.arange(logits.shape[-1])
     targets = jax.nn.one_hot(labels, len(classes))
     losses = jnp.where(labels != NO_LABEL, optax.softmax_cross_entropy(logits, targets), 0)
@@ -108,24 +107,39 @@ class Scorer:
       preprocessing: turns stored images into the model's input.
       batch_size: the number of images scored at once.
       fast_paths: whether to use the faster kernels.
+      with_mirror: whether an image's logits are averaged with those of its mirror image.
     """
 
     def __init__(
-        self, model: nn.Module, preprocessing: Preprocessing, batch_size: int, fast_paths: bool
+        self,
+        model: nn.Module,
+        preprocessing: Preprocessing,
+        batch_size: int,
+        fast_paths: bool,
+        with_mirror: bool = False,
     ) -> None:
         self._model = model
         self._preprocessing = preprocessing
         self._batch_size = batch_size
         self._fast_paths = fast_paths
+        self._with_mirror = with_mirror
         self._steps: dict[Layout, Callable[[Variables, Batch], _Answers]] = {}
 
-    def _step(self, layout: Layout) -> Callable[[Variables, Batch], _Answers]:
-        fast = self._fast_paths and layout.keeps_batch_whole
+    def logits(
+        self, variables: Variables, images: Shaped[Array, "batch height width channels"], fast: bool
+    ) -> Float[Array, "batch classes"]:
+        """The logits that are scored, for images as they are stored. `fast` turns the fast forms on."""
+        x = self._preprocessing.normalise(images)
+        if self._with_mirror:
+            # Each image stays beside its mirror image, so that a sharded batch is not moved between devices.
+            x = jnp.stack([x, x[:, :, ::-1]], 1).reshape(-1, *x.shape[1:])
+        classify: Callable[[Array], PyTree] = partial(self._model.apply, variables, train=False)
+        logits = at_least_float32(call_with_fast_forms(classify, x, fast and self._fast_paths))
+        return logits.reshape(len(images), 2, -1).mean(1) if self._with_mirror else logits
 
+    def _step(self, layout: Layout) -> Callable[[Variables, Batch], _Answers]:
         def answer(variables: Variables, batch: Batch) -> _Answers:
-            classify = partial(self._model.apply, variables, train=False)
-            logits = call_with_fast_forms(classify, self._preprocessing.normalise(batch["image"]), fast)
-            return _answer(logits, batch["label"])  # type: ignore[arg-type]
+            return _answer(self.logits(variables, batch["image"], layout.keeps_batch_whole), batch["label"])
 
         if layout not in self._steps:
             self._steps[layout] = sweep.lift(answer, layout)

@@ -122,7 +122,7 @@ class StoredRun:
     def _scorer(self) -> Scorer:
         train = self.config.train
         batch_size = train.eval_batch_size or train.batch_size
-        return Scorer(self.model, self.preprocessing, batch_size, train.fast_paths)
+        return Scorer(self.model, self.preprocessing, batch_size, train.fast_paths, train.score_with_mirror)
 
     def evaluate(self, split: Split, seed: int | None = None) -> Score:
         """Scores one seed's best variables.

@@ -35,6 +35,7 @@ from jaxgate.training.run import train_prepared
 _NO_AUGMENTATION: dict[str, object] = {
     "crop_padding": 0,
     "flip": False,
+    "alternate_flips": False,
     "augment": None,
     "augment_options": {},
 }

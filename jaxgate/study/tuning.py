@@ -160,8 +160,8 @@ class _Tuner:
         count = min(count, len(cramped.new_points))
         if count == 0 or sum(map(len, self.results.values())) + count * len(self.results) > MAX_RUNS:
             self.warnings.append(
-                f"Widening stopped early: {cramped.arms[0].name!r} has no room for more trials, and every arm "
-                "must get the same number."
+                f"Widening stopped early: {cramped.arms[0].name!r} has no room for more trials, and every "
+                "arm must get the same number."
             )
             return False
         self.try_points(lambda arm, search: search.new_points[:count])

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from jaxgate.data import Dataset, Split
-from jaxgate.data.order import BatchOrder
+from jaxgate.data.order import BatchOrder, alternating_flips
 from jaxgate.data.stream import stream_images
 from jaxgate.devices.mesh import Layout
 from jaxgate.devices.shares import LocalShare
@@ -32,12 +32,14 @@ class Batching:
       foreign: the images from `data.mix_source` that join them.
       stream: whether images are decoded from their files at each step.
       random_resized_crop: whether a streamed image is cropped at random as it is decoded.
+      alternate_flips: whether batches say, under "mirrored", which images this epoch mirrors.
     """
 
     batch_size: int
     foreign: int = 0
     stream: bool = False
     random_resized_crop: bool = False
+    alternate_flips: bool = False
 
     @property
     def images(self) -> int:
@@ -115,9 +117,23 @@ class TrainingFeed:
 
     def batches(self, seeds: Sequence[int], steps: range) -> Generator[Batch, None, None]:
         """Yields the batch of each step. `seeds` has one entry for each lane."""
-        share, batching = self._share, self._batching
-        seeds = [seeds[lane] for lane in share.lanes]
+        seeds = [seeds[lane] for lane in self._share.lanes]
         rows_at = self._row_chooser(seeds)
+        with closing(self._images_and_labels(seeds, steps, rows_at)) as batches:
+            if not self._batching.alternate_flips:
+                yield from batches
+                return
+            flips = [alternating_flips(len(self._labels), seed) for seed in seeds]
+            steps_per_epoch = len(self._train) // self._batching.batch_size
+            for step, batch in zip(steps, batches, strict=True):
+                rows, epoch = rows_at(step)[:, self._share.positions], step // steps_per_epoch
+                mirrored = np.array([flip(lane, epoch) for flip, lane in zip(flips, rows, strict=True)])
+                yield {**batch, "mirrored": self._share.assemble(mirrored)}
+
+    def _images_and_labels(
+        self, seeds: Sequence[int], steps: range, rows_at: Callable[[int], Rows]
+    ) -> Generator[Batch, None, None]:
+        share, batching = self._share, self._batching
         if self._resident is not None:
             for step in steps:
                 yield _gatherer(self._layout)(self._resident, rows_at(step))

@@ -125,7 +125,11 @@ def prepare_run(config: Config, dataset: Dataset) -> PreparedRun:
         schedule=resolved.recipe.optimizer.shape.schedule(rate, program.steps_per_epoch, config.train.epochs),
         dataset=dataset,
         batching=Batching(
-            config.train.batch_size, config.foreign_per_batch, data.stream, data.random_resized_crop
+            config.train.batch_size,
+            config.foreign_per_batch,
+            data.stream,
+            data.random_resized_crop,
+            data.flip and data.alternate_flips,
         ),
         program=program,
         mesh=config.mesh,

@@ -72,7 +72,13 @@ class Program:
             raise InputError("the model has no parameters to train")
         self.parameters = count_parameters(self.variable_shapes["params"])
         self.optimizer = self._fit_optimizer()
-        self.scorer = Scorer(self.model, recipe.preprocessing, recipe.eval_batch_size, recipe.fast_paths)
+        self.scorer = Scorer(
+            self.model,
+            recipe.preprocessing,
+            recipe.eval_batch_size,
+            recipe.fast_paths,
+            recipe.score_with_mirror,
+        )
         self.compiled_layouts: set[Layout] = set()
         self._steps: dict[Layout, jax.stages.Wrapped] = {}
 
@@ -134,6 +140,9 @@ class Program:
 
         def accumulate(carry: Carry, batch: Batch) -> Carry:
             state, totals = carry
+            if "mirrored" in batch:
+                mirrored, images = batch["mirrored"][:, None, None, None], batch["image"]
+                batch = {"image": jnp.where(mirrored, images[:, :, ::-1], images), "label": batch["label"]}
             state, metrics = train_step(state, batch)
             loss = totals["loss"] + metrics["loss"]
             return state, Totals(

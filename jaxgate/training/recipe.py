@@ -37,6 +37,7 @@ class Recipe:
       epochs: the length of the run.
       batch_size: the labelled images in each batch.
       eval_batch_size: the images that are scored at once.
+      score_with_mirror: whether each image is scored together with its mirror image.
       fast_paths: whether to use the faster kernels.
     """
 
@@ -49,6 +50,7 @@ class Recipe:
     epochs: int
     batch_size: int
     eval_batch_size: int
+    score_with_mirror: bool
     fast_paths: bool
 
     @property
@@ -109,6 +111,7 @@ def _switched_off(config: Config) -> list[str]:
     features = (
         ("probes", config.probes.noise, ("noise_batch_sizes", "noise_draws", "noise_examples")),
         ("pretrained", config.pretrained.run, ("seed", "keep_head")),
+        ("data", config.data.flip, ("alternate_flips",)),
         ("data", config.data.mix_ratio, ("mix_source",)),
         ("data", config.data.augment not in (None, "none"), ("augment_options",)),
     )
@@ -159,16 +162,18 @@ def resolve_config(config: Config, preprocessing: Preprocessing) -> ResolvedConf
         if config.foreign_per_batch:
             batch_augment = partial(_on_first_rows, batch_augment, train.batch_size)
 
+    flips_at_random = config.data.flip and not config.data.alternate_flips  # else the feed decides
     recipe = Recipe(
         model=model.module,
         optimizer=optimizer,
-        augment=Augment(preprocessing, config.data.crop_padding, config.data.flip),
+        augment=Augment(preprocessing, config.data.crop_padding, flips_at_random),
         batch_augment=batch_augment,
         loss=loss.bind(),
         label_smoothing=train.label_smoothing,
         epochs=train.epochs,
         batch_size=train.batch_size,
         eval_batch_size=train.eval_batch_size or train.batch_size,
+        score_with_mirror=train.score_with_mirror,
         fast_paths=train.fast_paths,
     )
     unused_keys = [*model.unused_keys, *optimizer_settings.unused(), *_switched_off(config)]

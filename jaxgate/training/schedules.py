@@ -32,6 +32,11 @@ def _cosine(step: ArrayLike, peak: float, length: _Length) -> ArrayLike:
     return decay(jnp.maximum(step - length.warmup_steps, 0))
 
 
+def _linear(step: ArrayLike, peak: float, length: _Length) -> ArrayLike:
+    decay = optax.linear_schedule(peak, 0.0, length.total_steps - length.warmup_steps, length.warmup_steps)
+    return decay(step)
+
+
 def _stepwise(
     step: ArrayLike, peak: float, length: _Length, milestones: tuple[float, ...], step_factor: float
 ) -> ArrayLike:
@@ -41,7 +46,12 @@ def _stepwise(
     return peak * step_factor**drops_so_far
 
 
-_DECAYS: dict[str, Callable[..., ArrayLike]] = {"constant": _constant, "cosine": _cosine, "step": _stepwise}
+_DECAYS: dict[str, Callable[..., ArrayLike]] = {
+    "constant": _constant,
+    "cosine": _cosine,
+    "linear": _linear,
+    "step": _stepwise,
+}
 _SHORTHANDS = {"milestones": "milestones", "step_factor": "step_factor"}
 
 
