@@ -6,6 +6,7 @@ import inspect
 import io
 import json
 import re
+from typing import get_origin, is_typeddict
 
 from pydantic import BaseModel
 
@@ -52,6 +53,8 @@ def describe(value):
         return {"keys": defaults(value)}
     if isinstance(value, type) and issubclass(value, BaseException):
         return {"members": dict.fromkeys(base.__name__ for base in value.__mro__)}
+    if is_typeddict(value) or get_origin(value):
+        return {"members": dict.fromkeys(getattr(value, "__annotations__", ()))}
     if not callable(value):
         return {"members": dict.fromkeys(value)}
     members = {}

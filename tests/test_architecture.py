@@ -45,7 +45,7 @@ def output_of(code):
 
 
 def test_every_part_has_a_place():
-    found = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith("__")} - {"configs"}
+    found = {path.stem for path in PACKAGE.iterdir() if not path.name.startswith("__")} - {"configs", "py"}
     assert found <= set(PARTS)
 
 

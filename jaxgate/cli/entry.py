@@ -1,6 +1,7 @@
 """Reads the command line, runs the command, and turns an error into one message and an exit status."""
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -101,6 +102,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a user's names may not fit the locale
     previous = signal.signal(signal.SIGTERM, _terminate)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for package.module:factory; last, so that it shadows nothing

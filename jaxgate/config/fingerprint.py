@@ -249,9 +249,9 @@ class _Walk:
             self._note_members(value, used_names)
         if variable in ("__file__", "__class__"):
             return
-        is_definition = isinstance(value, FunctionType) and name == self.describe(value)
-        if not is_definition:
-            self.note_constant(name, value, variable)
+        if callable(value) and self.describe(value) == name:
+            return  # a function or class under its own name, which describing it has noted
+        self.note_constant(name, value, variable)
 
     def _note_members(self, module: ModuleType, used_names: list[str]) -> None:
         if not self._is_own(module.__name__) or not self._first_visit((id(module), *used_names), module):

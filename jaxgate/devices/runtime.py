@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import warnings
 from importlib.util import find_spec
 
 import jax
@@ -22,6 +23,8 @@ def cache_compilations() -> None:
     if jax.config.jax_compilation_cache_dir is None and os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+        # A full disk is reported where it matters, when the run is saved.
+        warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
 
 
 def keep_freed_memory() -> None:

@@ -2,11 +2,12 @@
 
 import logging
 import re
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from types import ModuleType
+from types import ModuleType, TracebackType
 
 import jax
 from etils import epath
@@ -28,21 +29,30 @@ def _orbax() -> ModuleType:
     return v1
 
 
-@contextmanager
-def _without_logged_tracebacks() -> Iterator[None]:
-    """Orbax and asyncio log a failed save, with its traceback, before Orbax raises the same error."""
+def _has_no_error(record: logging.LogRecord) -> bool:
+    return record.levelno < logging.ERROR
 
-    def has_no_error(record: logging.LogRecord) -> bool:
-        return record.levelno < logging.ERROR
+
+@contextmanager
+def _without_stray_tracebacks() -> Iterator[None]:
+    """A failed save raises one error. This hides the copies of it that Orbax and TensorStore would print."""
+    print_exception = sys.excepthook
+
+    def print_others(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if str(error) != "Event loop is closed":
+            print_exception(kind, error, trace)
 
     loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
     for logger in loggers:
-        logger.addFilter(has_no_error)
+        logger.addFilter(_has_no_error)
+    sys.excepthook = print_others
     try:
         yield
+        # After a failure the hook stays: writes that were under way go on reporting to Orbax's closed loop.
+        sys.excepthook = print_exception
     finally:
         for logger in loggers:
-            logger.removeFilter(has_no_error)
+            logger.removeFilter(_has_no_error)
 
 
 def _to_plain(tree: PyTree) -> dict[str, PyTree]:
@@ -146,7 +156,7 @@ class SeedCheckpoints:
         path = self.path(record.step)
         orbax = _orbax()
         try:
-            with _without_logged_tracebacks():
+            with _without_stray_tracebacks():
                 orbax.save(path / "arrays", _to_plain(arrays))
         except Exception as error:  # TensorStore reports a full disk as ValueError, among others
             if hosts.is_lost_peer(error):
@@ -154,7 +164,8 @@ class SeedCheckpoints:
             if jax.process_count() == 1:
                 with suppress(OSError):
                     path.rmtree()
-            cause = re.sub(r" \[\w[\w ]*=.*", "", str(error), flags=re.DOTALL)
+            without_details = re.sub(r" \[\w[\w ]*=.*", "", str(error), flags=re.DOTALL)
+            cause = without_details.rpartition(": ")[2]  # such as "No space left on device"
             raise RunError(
                 f"cannot save {path}: {cause}. Earlier checkpoints are intact; free some space if the disk "
                 "is full, and repeat the command"

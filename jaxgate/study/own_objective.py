@@ -39,6 +39,8 @@ from jaxgate.study.plan import Plan
 CALLS_FILE = "calls.json"
 _FAILURE_FILE = "failure.txt"
 
+Metrics = dict[str, float | None]
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -88,6 +90,16 @@ def _as_result(returned: object, label: str) -> dict[str, Json]:
         ) from None
 
 
+def _metrics_in(result: dict[str, Json], metric: str, label: str, run_folder: epath.Path) -> Metrics:
+    metrics = result.get("metrics", {metric: result.get("score")})
+    if metric not in metrics:
+        raise InputError(
+            f"for {label}, the objective returned no number called {metric!r}, only {sorted(metrics)}. Set "
+            f"metric to one of those, or delete {run_folder} to call it again"
+        )
+    return metrics
+
+
 def _result_file(run_folder: epath.Path, seed: int) -> epath.Path:
     return run_folder / "records" / f"{seed}.json"
 
@@ -108,6 +120,7 @@ class _Call:
     function: ObjectiveFunction
     code: Code
     trial: Trial
+    metric: str
     study_folder: epath.Path
     run_folder: epath.Path
     trials: int = 1
@@ -118,6 +131,7 @@ class _Call:
             if _read_result(self.run_folder, self.trial.seed) is None:
                 result = _as_result(self._call_function(), self.label)
                 write_checked(_result_file(self.run_folder, self.trial.seed), result)
+                _metrics_in(result, self.metric, self.label, self.run_folder)  # stops at the first slip
 
     def _call_function(self) -> object:
         refuse_edits_since_the_start(self.code, {"objective": fingerprint(self.function, "objective")})
@@ -237,21 +251,19 @@ class OwnObjective:
                 given = {key: resolve_option(value) for key, value in settings.items()}
                 trial = Trial(given, seed, task.split, Path(folder, f"seed_{seed}"))
                 label = f"{task.label}, seed {seed}"
-                calls.append(_Call(label, self._function, self._code, trial, self._folder, folder))
+                calls.append(
+                    _Call(
+                        label, self._function, self._code, trial, self._plan.file.metric, self._folder, folder
+                    )
+                )
         return calls
 
-    def _metrics(self, task: Task, seed: int) -> dict[str, float | None]:
+    def _metrics(self, task: Task, seed: int) -> Metrics:
         folder, metric = self._folder / task.run, self._plan.file.metric
         result = _read_result(folder, seed)
         if result is None:
             raise RunError(f"{_result_file(folder, seed)} is missing or damaged; repeat the command")
-        metrics = result.get("metrics", {metric: result.get("score")})
-        if metric not in metrics:
-            raise InputError(
-                f"for {task.label}, seed {seed}, the objective returned no number called {metric!r}, only "
-                f"{sorted(metrics)}. Set metric to one of those, or delete {folder} to call it again"
-            )
-        return metrics
+        return _metrics_in(result, metric, f"{task.label}, seed {seed}", folder)
 
     def tuning_result(self, task: Task) -> TuningTrial:
         scores = [self._metrics(task, seed)[self._plan.file.metric] for seed in task.seeds]

@@ -1,7 +1,6 @@
 """A run's results outlive its checkpoints, and any one of its files."""
 
 import json
-import resource
 import shutil
 import subprocess
 import sys
@@ -107,12 +106,11 @@ def test_the_bytes_of_records_grow_in_step_with_the_epochs(tmp_path, monkeypatch
 
 
 def test_a_full_disk_gives_one_message(tmp_path):
-    def fill_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
-
+    small_disk = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))\n"
+    code = small_disk + "from jaxgate.cli import main; sys.exit(main())"
     config = write_config(tmp_path / "config.json", {"train.fast_paths": False, "train.epochs": 1})
-    command = [sys.executable, "-B", "-m", "jaxgate", "train", config, "--out", tmp_path / "run"]
-    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=fill_disk)
+    command = [sys.executable, "-B", "-c", code, "train", config, "--out", tmp_path / "run"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
     (message,) = done.stderr.splitlines()
     assert message.startswith("jaxgate: error: cannot save")

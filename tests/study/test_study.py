@@ -6,14 +6,16 @@ import subprocess
 import sys
 from html.parser import HTMLParser
 
+import flax.linen as nn
 import numpy as np
 import pytest
 
 from jaxgate import InputError
 from jaxgate.config import DataConfig
 from jaxgate.data import load_dataset
-from jaxgate.study import run_study, write_report
-from tests.helpers import TINY, write_config
+from jaxgate.study import dry_run, run_study, write_report
+from tests.helpers import TINY, contents, write_config
+from tests.training.test_faults import after_save
 
 HOSTILE = "=1+1 <script>../$a_b|é%"
 STUDY = TINY | {
@@ -136,3 +138,79 @@ def test_probes_reach_the_report(tmp_path):
     assert len(arm["noise"]) == 2 and all(row["low"] < row["mean"] < row["high"] for row in arm["noise"])
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "Batch noise by layer" in page and "Gate statistics by layer" in page
+
+
+def test_a_refused_command_leaves_an_unfinished_study_as_it_was(tmp_path):
+    plan = TINY | {"seeds": 1, "arms": {"a": {}, "b": {"optimizer.learning_rate": 0.01}}}
+    with after_save(1, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+        run_study(plan, tmp_path)
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=r"train\.epochs was 3"):
+        run_study(plan, tmp_path, ["train.epochs=2"])
+    assert contents(tmp_path) == before
+
+
+def test_a_study_resumes_and_reports_with_every_checkpoint_deleted(study, copy):
+    for checkpoints in list(copy.rglob("seeds")):
+        shutil.rmtree(checkpoints)
+    assert write_report(copy) == study[1] == run_study(STUDY, copy)
+    assert not list(copy.rglob("seeds"))
+
+
+@pytest.mark.parametrize("metric", ["loss", "top5_accuracy", "balanced_accuracy"])
+def test_the_trainers_other_metrics(copy, metric):
+    results = run_study(STUDY, copy, [f"metric={metric}"])
+    seed, comparison = results["arms"][0]["seeds"][0], results["comparisons"][0]
+    assert seed["score"] == seed[f"test_{metric}"] and results["exploratory"]
+    assert comparison["verdict"] == "worse" and (comparison["mean"] > 0) == (metric == "loss")
+
+
+def test_the_trainer_runs_in_rounds_and_widens_within_what_a_config_allows(tmp_path):
+    arms = {"plain": {}, "blind": {"model.options.blind": True}}
+    tuning = {"grid": {"optimizer.momentum": [0.0, 0.5]}, "widen": 2}
+    settings = {
+        "seeds": 3,
+        "max_seeds": 30,
+        "arms": arms,
+        "tuning": tuning,
+        "optimizer": {"learning_rate": 0.01},
+    }
+    results = run_study(TINY | settings, tmp_path)
+    (comparison,) = results["comparisons"]
+    assert comparison["verdict"] == "worse" and comparison["seeds"] == len(results["seeds"]) <= 9
+    assert [len(arm["trials"]) for arm in results["arms"]] == [2, 2]  # a momentum of 1 is no setting
+
+
+def named_gate(gain):
+    class Gate(nn.Module):
+        num_classes: int
+
+        @nn.compact
+        def __call__(self, x, *, train):
+            return gain * nn.Dense(self.num_classes)(x.reshape(len(x), -1))
+
+    return Gate
+
+
+def test_two_classes_with_one_name_are_two_arms(tmp_path):
+    arms = {"one": {"model.name": named_gate(1.0)}, "other": {"model.name": named_gate(0.0)}}
+    results = run_study(TINY | {"seeds": 1, "arms": arms}, tmp_path)
+    assert results["arms"][0]["mean"] > results["arms"][1]["mean"] + 0.2 and not results["warnings"]
+
+
+def test_settings_with_no_effect_and_arms_that_are_the_same_are_named():
+    arms = {
+        "bn": {},
+        "spelled_out": {"model.shortcut": "pad", "model.attention": "none", "model.width": 16},
+        "heads": {"model.attention": "mha"},
+        "stray": {"model.attention": "se", "model.alpha": 1.5},
+        "twin": {"model.block": "additive_twin"},
+        "added": {"model.block": "quotient", "model.combine": "add"},
+    }
+    shared = {"base": "digits", "model.num_heads": 4, "optimizer.step_factor": 0.5}
+    assert [warning.partition(": n")[0] for warning in dry_run(shared | {"arms": arms}).warnings] == [
+        "optimizer.step_factor has no effect",
+        "stray: model.alpha has no effect",
+        "The arms 'bn' and 'spelled_out' are the same",
+        "The arms 'twin' and 'added' are the same",
+    ]
