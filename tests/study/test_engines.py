@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
 from pathlib import Path
 
 import cloudpickle
@@ -298,6 +298,33 @@ class TestLocalWorkers:
         next(abandoned)
         assert len(list(engine.run([Task(int)]))) == 1
         assert is_gone(*notes(tmp_path / "pid"))
+
+
+@linux_only
+def test_an_interrupt_while_a_worker_starts_leaves_no_process(tmp_path, monkeypatch, capfd):
+    submit, processes = local.loky.ProcessPoolExecutor.submit, []
+    others = set(active_children())
+
+    def interrupted(pool, *arguments):
+        signal.raise_signal(signal.SIGINT)
+        future = submit(pool, *arguments)
+        processes.extend(set(active_children()) - others)
+        return future
+
+    monkeypatch.setattr(local.loky.ProcessPoolExecutor, "submit", interrupted)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), open_engine("local", 2, {}, tmp_path) as engine:
+            list(engine.run([Task(signal.pause)]))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert processes and not any(process.is_alive() for process in processes)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_the_package_loads_no_jax():
+    code = "import sys, jaxgate.study.engines; sys.exit('jax' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 SCRIPT = """

@@ -18,6 +18,7 @@ from multiprocessing.process import BaseProcess
 import loky
 from loky.backend.context import LokyContext
 
+from jaxgate.devices import signals
 from jaxgate.study.engines.calls import Lost, Outcome, PackedJob, outcome_of
 from jaxgate.study.engines.protocols import WORKER_VARIABLE, Job
 from jaxgate.study.engines.shares import Share, share_machine
@@ -39,7 +40,7 @@ class Worker:
         """Hands a job to the process."""
         if not self.is_alive():
             self.kill()
-        with _passed_to_children(self._share.cores):
+        with _uninterrupted(), _passed_to_children(self._share.cores):
             if self._pool is None:
                 self._pool = loky.ProcessPoolExecutor(
                     max_workers=1,
@@ -90,8 +91,10 @@ class Worker:
                     os.kill(process.pid, number)
 
     def dismiss(self) -> None:
-        """Lets the process exit by itself, which runs its exit handlers."""
-        if self._pool is not None:
+        """Lets an idle process exit by itself, which runs its exit handlers."""
+        if self.future is not None:  # an interrupt came just as it was given a job
+            self.kill()
+        elif self._pool is not None:
             self._pool.shutdown(wait=False)
 
     def kill(self) -> None:
@@ -155,6 +158,16 @@ def _wait_while(condition: Callable[[], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while condition() and time.monotonic() < deadline:
         time.sleep(0.01)
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds back Ctrl-C and SIGTERM, since a process that is left half started prints a traceback."""
+    with signals.deferred():
+        yield
+        number = signals.pending()
+    if number:
+        signal.raise_signal(number)
 
 
 @contextmanager
