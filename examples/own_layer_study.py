@@ -1,4 +1,7 @@
-"""Takes a layer of your own to a report. Arguments are overrides, such as seeds=10."""
+"""Takes a layer of your own to a report. Arguments are overrides, such as seeds=10.
+
+The layer goes inside each residual block, and one of its options is tuned with the learning rate.
+"""
 
 import sys
 
@@ -9,28 +12,32 @@ from jaxgate.study import run_study
 
 
 class SpatialGate(nn.Module):
-    """The idea on trial: let each pixel turn itself up or down."""
+    """The idea on trial: let each pixel turn itself up or down. Its control is blind to its input."""
+
+    sharpness: float = 1.0
+    blind: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return 2 * nn.sigmoid(nn.Dense(1, kernel_init=nn.initializers.zeros)(x)) * x
+        logits = nn.Dense(1, kernel_init=nn.initializers.zeros)(0 * x if self.blind else x)
+        return 2 * nn.sigmoid(self.sharpness * logits) * x
 
 
-class ConstantGate(nn.Module):
-    """Its control: the same layer, blind to its input."""
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return 2 * nn.sigmoid(self.param("bias", nn.initializers.zeros, ())) * x
-
-
+GATED = {
+    "model.attention": SpatialGate,
+    "model.attention_at": "blocks",
+    "grid": {"optimizer.learning_rate": [0.003, 0.01], "model.attention_options.sharpness": [1.0, 4.0]},
+}
 STUDY = {
     "base": "digits",
-    "tuning": {"grid": {"optimizer.learning_rate": [0.03, 0.1, 0.3]}},
+    "optimizer.name": "optax:lion",
+    "data.augment": "mixup",
+    # The baseline has no sharpness to tune, so it spends the same four trials on its rate.
+    "tuning": {"grid": {"optimizer.learning_rate": [0.001, 0.003, 0.01, 0.03]}},
     "arms": {
         "resnet": {"role": "baseline"},
-        "spatial_gate": {"model.attention": SpatialGate},
-        "constant_gate": {"model.attention": ConstantGate, "control_of": "spatial_gate"},
+        "spatial_gate": GATED,
+        "blind_gate": GATED | {"model.attention_options.blind": True, "control_of": "spatial_gate"},
     },
 }
 

@@ -11,6 +11,7 @@ import pytest
 from jaxgate.config import Config, load_config
 from jaxgate.config.validation import known_keys
 from jaxgate.study import load_study
+from jaxgate.study.schema import StudyFile
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -53,6 +54,8 @@ def test_every_config_key_is_documented():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     keys = [key.removeprefix("model.") for key in known_keys(Config) if "." in key]
     assert [key for key in keys if f"{key}`" not in text and key != "name"] == []
+    study_keys = [key for key in known_keys(StudyFile) if key not in ("tuning", "arms")]
+    assert [key for key in study_keys if f"`{key}`" not in text] == []
 
 
 @pytest.mark.parametrize(

@@ -23,12 +23,25 @@ def test_own_devices():
 
 def test_own_layer_study(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    small = "seeds=2 train.epochs=1 data.train_limit=80 model.width=2 tuning=null mesh.seed=1 mesh.data=1"
-    monkeypatch.setattr(sys, "argv", ["example", *small.split(), "only=['resnet','spatial_gate']"])
+    small = "seeds=2 train.epochs=1 data.train_limit=80 model.width=2 mesh.seed=1 mesh.data=1"
+    grids = [
+        "tuning.grid.optimizer.learning_rate=[0.003, 0.01]",
+        "arms.spatial_gate.grid.optimizer.learning_rate=[0.003]",
+    ]
+    monkeypatch.setattr(sys, "argv", ["example", *small.split(), *grids, "only=['resnet','spatial_gate']"])
     runpy.run_path(str(Path(own_model.__file__).with_name("own_layer_study.py")), run_name="__main__")
     assert (
         "resnet (its baseline)" in capsys.readouterr().out and Path("runs/spatial_gate/report.html").exists()
     )
+
+
+def test_sklearn_study(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        sys, "argv", ["example", "seeds=2", "max_seeds=4", "tuning.seeds=1", "tuning.widen=1"]
+    )
+    runpy.run_path(str(Path(own_model.__file__).with_name("sklearn_study.py")), run_name="__main__")
+    assert "relu (its baseline)" in capsys.readouterr().out and Path("runs/tanh/report.html").exists()
 
 
 @pytest.mark.parametrize("norm", NORMS)

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from types import ModuleType, TracebackType
+from types import ModuleType
 
 import jax
 from etils import epath
@@ -36,20 +36,20 @@ def _has_no_error(record: logging.LogRecord) -> bool:
 @contextmanager
 def _without_stray_tracebacks() -> Iterator[None]:
     """A failed save raises one error. This hides the copies of it that Orbax and TensorStore would print."""
-    print_exception = sys.excepthook
+    report = sys.unraisablehook
 
-    def print_others(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if str(error) != "Event loop is closed":
-            print_exception(kind, error, trace)
+    def report_others(failure: "sys.UnraisableHookArgs") -> None:
+        if str(failure.exc_value) != "Event loop is closed":
+            report(failure)
 
     loggers = [logging.getLogger(name) for name in ("absl", "asyncio")]
     for logger in loggers:
         logger.addFilter(_has_no_error)
-    sys.excepthook = print_others
+    sys.unraisablehook = report_others
     try:
         yield
         # After a failure the hook stays: writes that were under way go on reporting to Orbax's closed loop.
-        sys.excepthook = print_exception
+        sys.unraisablehook = report
     finally:
         for logger in loggers:
             logger.removeFilter(_has_no_error)

@@ -74,7 +74,8 @@ class StudyProgress:
         self._left -= trials
         self._run_here += trials
         self._under_way = 0.0
-        self._show()
+        if self._left:  # or else the last look is about to be shown
+            self._show()
 
     def note_part(self, trials_done: float) -> None:
         """Counts the part of the present run that is done."""

@@ -169,7 +169,12 @@ def run_study(
     """
     plan = study if isinstance(study, Plan) else load_study(study, overrides)
     folder = as_path(out)
-    engine_settings = (plan.given_executor or plan.file.executor, plan.file.workers, plan.file.slurm)
+    engine_settings = (
+        plan.given_executor or plan.file.executor,
+        plan.file.workers,
+        plan.file.slurm,
+        folder / "slurm",
+    )
     check_engine(*engine_settings)
     units = Units.for_metric(plan.file.metric, plan.scored_by, plan.file.margin)
     with StudyProgress(plan.name, units, shown=progress) as display:
@@ -179,6 +184,6 @@ def run_study(
         warnings = objective.check()
         for warning in warnings:
             log.warning("Warning: %s", warning)
-        with objective.holding_the_folder(), open_engine(*engine_settings, folder / "slurm") as engine:
+        with objective.holding_the_folder(), open_engine(*engine_settings) as engine:
             _Study(plan, folder, objective, engine, display).run(warnings)
             return objective.once(lambda: write_report(folder))

@@ -106,11 +106,14 @@ def test_the_bytes_of_records_grow_in_step_with_the_epochs(tmp_path, monkeypatch
 
 
 def test_a_full_disk_gives_one_message(tmp_path):
-    small_disk = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))\n"
+    small_disk = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (30000, 30000))\n"
     code = small_disk + "from jaxgate.cli import main; sys.exit(main())"
-    config = write_config(tmp_path / "config.json", {"train.fast_paths": False, "train.epochs": 1})
+    config = write_config(
+        tmp_path / "config.json",
+        {"train": {"fast_paths": False, "epochs": 1}, "model": {"name": "resnet8", "width": 8}},
+    )
     command = [sys.executable, "-B", "-c", code, "train", config, "--out", tmp_path / "run"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1
-    (message,) = done.stderr.splitlines()
+    (message,) = [line for line in done.stderr.splitlines() if "images/s" not in line]
     assert message.startswith("jaxgate: error: cannot save")

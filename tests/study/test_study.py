@@ -173,7 +173,7 @@ def test_the_trainer_runs_in_rounds_and_widens_within_what_a_config_allows(tmp_p
         "max_seeds": 30,
         "arms": arms,
         "tuning": tuning,
-        "optimizer": {"learning_rate": 0.01},
+        "train.epochs": 6,
     }
     results = run_study(TINY | settings, tmp_path)
     (comparison,) = results["comparisons"]
