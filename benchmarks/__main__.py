@@ -12,8 +12,13 @@ from benchmarks.networks import NETWORKS
 
 ALL = ("jaxgate", "flax", "torch")
 WITH_FALLBACK = (*ALL, "no C++")
+OTHER_TORCH_MODES = tuple(workers.TORCH_MODES)[1:] if workers.has_bfloat16() else ("torch.compile",)
 GROUPS = {
-    "convolution": {"bn": WITH_FALLBACK, "iebn": ALL, "quotient": ALL},
+    "convolution": {
+        "bn": (*ALL, *OTHER_TORCH_MODES, "no C++"),
+        "iebn": (*ALL, *OTHER_TORCH_MODES),
+        "quotient": (*ALL, *OTHER_TORCH_MODES),
+    },
     "overhead": dict.fromkeys(("bn", "iebn", "bn_projection", "quotient"), ("jaxgate",)),
     "attention": {"self": WITH_FALLBACK, "mha": WITH_FALLBACK},
     "sweep": {"sweep": ("jaxgate", "flax", "seed per core"), "single": ("jaxgate",)},
@@ -39,8 +44,9 @@ def time_group(
             losses, compile_seconds = process.submit(workers.prepare, kind, name, weights[name]).result()
             results[name, kind] = {"losses": losses, "compile": compile_seconds, "rates": []}
             # Later losses depend on the gradients too. The tolerance allows for a GPU's TF32.
+            tolerance = 3e-2 if "bf16" in kind else 2e-3  # bfloat16 has 8 bits
             np.testing.assert_allclose(
-                losses, results[name, "jaxgate"]["losses"], rtol=2e-3, err_msg=f"{name} {kind}"
+                losses, results[name, "jaxgate"]["losses"], rtol=tolerance, err_msg=f"{name} {kind}"
             )
         for turn in range(rounds):
             for key in list(processes)[:: -1 if turn % 2 else 1]:
@@ -65,6 +71,13 @@ def print_group(part: str, results: dict[Any, Any], peak_rate: float, flops: dic
         share = np.median(row["rates"]) * flops[name] / peak_rate
         cells = (name, kind, spread(row["rates"], ".0f"), lead, f"{row['compile']:.0f}", f"{row['peak']:.2f}")
         print(f"| {' | '.join(cells)} | {share:.0%} |")
+    for name in dict.fromkeys(name for name, kind in results if kind == "torch.compile"):
+        modes = {
+            kind: results[name, kind]["rates"] for kind in workers.TORCH_MODES if (name, kind) in results
+        }
+        best = max(modes, key=lambda kind: np.median(modes[kind]))
+        lead = np.divide(results[name, "jaxgate"]["rates"], modes[best])
+        print(f"\njaxgate's lead over the best PyTorch on {name}, which is {best}: {spread(lead, '.2f')}")
     for left, right in PAIRS.get(part, ()):
         ratios = np.divide(results[left, "jaxgate"]["rates"], results[right, "jaxgate"]["rates"])
         print(f"\njaxgate's rate, {left} over {right}: {spread(ratios, '.2f')}", flush=True)

@@ -1,4 +1,4 @@
-"""The PyTorch baseline: eager, with fused attention, in whichever memory format is faster."""
+"""The PyTorch baseline: eager or compiled, with fused attention, in whichever memory format is faster."""
 
 import math
 import time
@@ -98,7 +98,14 @@ def initial_weights(network: Network) -> dict[str, Any]:
     return {name: value.numpy() for name, value in ResNet20(network).state_dict().items()}
 
 
-def make_step(network: Network, weights: dict[str, Any], images: Any, labels: Any) -> Callable[[], float]:
+def make_step(
+    network: Network,
+    weights: dict[str, Any],
+    images: Any,
+    labels: Any,
+    compiled: bool = False,
+    bfloat16: bool = False,
+) -> Callable[[], float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     targets = torch.tensor(labels, dtype=torch.long, device=device)
 
@@ -109,9 +116,12 @@ def make_step(network: Network, weights: dict[str, Any], images: Any, labels: An
         optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY)
         inputs = torch.tensor(images, device=device).permute(0, 3, 1, 2).contiguous(memory_format=layout)
 
+        forward = torch.compile(model) if compiled else model
+
         def step() -> Any:
             optimizer.zero_grad()
-            loss = functional.cross_entropy(model(inputs), targets)
+            with torch.autocast(device, torch.bfloat16, enabled=bfloat16):
+                loss = functional.cross_entropy(forward(inputs), targets)
             loss.backward()
             optimizer.step()
             return loss.detach()

@@ -3,6 +3,7 @@
 import math
 import multiprocessing
 import os
+import platform
 import resource
 import sys
 import time
@@ -21,7 +22,18 @@ VARIANTS = {
     "no C++": {"JAXGATE_NATIVE": "0"},
     "seed per core": {"JAX_NUM_CPU_DEVICES": str(math.gcd(os.cpu_count() or 1, NETWORKS["sweep"].seeds))},
 }
-MODULES = {"flax": "plain_flax", "torch": "plain_torch"} | dict.fromkeys(("jaxgate", *VARIANTS), "ours")
+# The ways to run PyTorch, and the keywords of `plain_torch.make_step` for each.
+TORCH_MODES = {
+    "torch": {},
+    "torch.compile": {"compiled": True},
+    "torch bf16": {"bfloat16": True},
+    "torch.compile bf16": {"compiled": True, "bfloat16": True},
+}
+MODULES = (
+    {"flax": "plain_flax"}
+    | dict.fromkeys(TORCH_MODES, "plain_torch")
+    | dict.fromkeys(("jaxgate", *VARIANTS), "ours")
+)
 _step: Callable[[], Any]
 
 
@@ -58,7 +70,11 @@ def prepare(implementation: str, name: str, weights: dict[str, Any]) -> tuple[li
     network, random = NETWORKS[name], np.random.RandomState(0)
     images = random.randn(network.batch_size, 32, 32, 3).astype(np.float32)
     labels = random.randint(10, size=network.batch_size).astype(np.int32)
-    _step = import_module(f"benchmarks.{MODULES[implementation]}").make_step(network, weights, images, labels)
+    make_step = import_module(f"benchmarks.{MODULES[implementation]}").make_step
+    started = time.perf_counter()
+    _step = make_step(network, weights, images, labels, **TORCH_MODES.get(implementation, {}))
+    # torch.compile has compiled by now, once for each memory format that it tried.
+    compiled_in = (time.perf_counter() - started) / 2 if "compile" in implementation else 0.0
     losses, times = [], []
     for _ in range(3):
         started = time.perf_counter()
@@ -66,7 +82,7 @@ def prepare(implementation: str, name: str, weights: dict[str, Any]) -> tuple[li
         times.append(time.perf_counter() - started)
     if MODULES[implementation] == "ours":
         losses = np.diff([0, *losses]).tolist()
-    return losses, max(0.0, times[0] - min(times[1:]))
+    return losses, compiled_in + max(0.0, times[0] - min(times[1:]))
 
 
 def seconds_for(steps: int) -> float:
@@ -85,18 +101,47 @@ def seconds_per_step(window: float) -> float:
     return seconds_for(steps) / steps
 
 
+def matrix_product_rate() -> float:
+    """The best float32 rate, in operations per second, of one local device."""
+    import jax
+    import jax.numpy as jnp
+
+    size = 1536 if jax.default_backend() == "cpu" else 8192
+    matrix, product, times = jnp.ones((size, size)), jax.jit(jnp.dot), []
+    for _ in range(6):
+        started = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
+
+
+def _processor() -> tuple[str, set[str]]:
+    """The CPU's name and its instruction sets, where Linux tells them."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    return fields.get("model name", platform.machine()), set(fields.get("flags", "").split())
+
+
+def has_bfloat16() -> bool:
+    """Whether the CPU multiplies bfloat16 itself. Where it does not, PyTorch's emulation is no rival."""
+    return bool(_processor()[1] & {"avx512_bf16", "amx_bf16"})
+
+
 def describe_machine(names: list[str]) -> tuple[str, float, dict[str, float]]:
     """The device, its matrix-product rate, and each network's operations per image."""
     import jax
 
     from benchmarks.ours import program_for
     from jaxgate._kernels import build
-    from jaxgate.study.training_cost import matrix_product_rate
 
+    processor, flags = _processor()
+    vectors = next((name for name in ("avx512f", "avx2") if name in flags), "no AVX2")
+    device = f"{jax.devices()[0].device_kind} ({processor}, {vectors})"
     kernels = "with" if build.load() else "without"  # built here, so that no compile time includes it
     flops = {name: program_for(NETWORKS[name]).cost.flops_per_image for name in names}
     return (
-        f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {kernels} the C++ kernels",
+        f"{device}, JAX {jax.__version__}, {kernels} the C++ kernels",
         max(matrix_product_rate() for _ in range(3)),
         flops,
     )

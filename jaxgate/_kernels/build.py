@@ -19,6 +19,7 @@ import jax
 import jaxlib
 from filelock import FileLock
 
+from jaxgate._io.cache import mark_used
 from jaxgate._io.storage import cache_folder, digest, write_file
 from jaxgate.errors import RunError
 
@@ -79,6 +80,7 @@ def open_library() -> ctypes.CDLL:
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
     build_key = _build_key(compiler)
     folder = cache_folder() / "kernels" / build_key
+    mark_used(folder)
     with ExitStack() as stack:
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)

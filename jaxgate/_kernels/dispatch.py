@@ -12,13 +12,21 @@ Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 
-def call_with_fast_forms(function: Callable[[Argument], Result], argument: Argument, enabled: bool) -> Result:
+def call_with_fast_forms(
+    function: Callable[[Argument], Result], argument: Argument, enabled: bool, for_cpu: bool = False
+) -> Result:
     """Returns `function(argument)`, traced with the fast forms on if `enabled`.
 
-    Lowering keeps one branch, so a step that a CPU traces for an accelerator holds no CPU kernel.
+    Args:
+      function: what to trace.
+      argument: a tree of arrays.
+      enabled: False keeps the plain forms.
+      for_cpu: promises that the program will run on a CPU. Without that promise the function is traced both
+        with and without the C++ kernels, and lowering keeps the branch for its platform.
     """
-    if enabled and build.load():
-        with_cpp = fast_paths(native=True)(function)
-        plain = fast_paths(False)(function)
-        return lax.platform_dependent(argument, cpu=with_cpp, default=plain)
-    return fast_paths(enabled)(function)(argument)
+    if not (enabled and build.load()):
+        return fast_paths(enabled)(function)(argument)
+    with_cpp = fast_paths(native=True)(function)
+    if for_cpu:
+        return with_cpp(argument)
+    return lax.platform_dependent(argument, cpu=with_cpp, default=fast_paths(False)(function))

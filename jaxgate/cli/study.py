@@ -2,6 +2,7 @@
 
 import os
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 
 from jaxgate._io.console import output, print_table
 from jaxgate.cli._jobs import add_job_arguments, output_folder, set_up_process
@@ -30,6 +31,8 @@ def run(arguments: Namespace) -> None:
         raise InputError("--spread is for --dry-run")
     plan, out = load_study(arguments.config, arguments.overrides), output_folder(arguments)
     several_processes = arguments.distributed or (arguments.num_processes or 1) > 1
+    if several_processes and plan.file.workers == "auto":
+        plan = replace(plan, file=plan.file.model_copy(update={"workers": 1}))
     trains_here = plan.file.objective is None and plan.runs_in_this_process
     if several_processes and not trains_here:
         raise InputError(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxgate._io.cache import mark_used
 from jaxgate._io.storage import cache_folder, digest
 
 
@@ -33,6 +34,7 @@ def cached_array(key: Sequence[object], make: Callable[[], np.ndarray]) -> np.nd
       The array. It is memory-mapped and read-only, unless the cache cannot be written.
     """
     path = cache_folder() / "arrays" / f"{digest([1, key])}.npy"
+    mark_used(path)
     with suppress(OSError, ValueError, EOFError):  # absent or cut short
         return np.load(path, mmap_mode="r")
     array = make()

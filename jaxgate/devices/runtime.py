@@ -8,13 +8,18 @@ from importlib.util import find_spec
 
 import jax
 
+from jaxgate._io.cache import prune_cache
 from jaxgate._io.storage import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def cache_compilations() -> None:
-    """Keeps compiled programs between commands, unless JAX's own cache is already set up."""
+    """Keeps compiled programs between commands, unless JAX's own cache is already set up.
+
+    It also brings jaxgate's whole cache back within its size limit.
+    """
+    prune_cache()
     folder = cache_folder() / "compiled"
     try:
         folder.mkdir(parents=True, exist_ok=True)

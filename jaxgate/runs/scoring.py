@@ -125,21 +125,21 @@ class Scorer:
         self._with_mirror = with_mirror
         self._steps: dict[Layout, Callable[[Variables, Batch], _Answers]] = {}
 
-    def logits(
-        self, variables: Variables, images: Shaped[Array, "batch height width channels"], fast: bool
+    def _logits(
+        self, variables: Variables, images: Shaped[Array, "batch height width channels"], layout: Layout
     ) -> Float[Array, "batch classes"]:
-        """The logits that are scored, for images as they are stored. `fast` turns the fast forms on."""
         x = self._preprocessing.normalise(images)
         if self._with_mirror:
             # Each image stays beside its mirror image, so that a sharded batch is not moved between devices.
             x = jnp.stack([x, x[:, :, ::-1]], 1).reshape(-1, *x.shape[1:])
         classify: Callable[[Array], PyTree] = partial(self._model.apply, variables, train=False)
-        logits = at_least_float32(call_with_fast_forms(classify, x, fast and self._fast_paths))
+        fast = self._fast_paths and layout.keeps_batch_whole
+        logits = at_least_float32(call_with_fast_forms(classify, x, fast, layout.on_cpu))
         return logits.reshape(len(images), 2, -1).mean(1) if self._with_mirror else logits
 
     def _step(self, layout: Layout) -> Callable[[Variables, Batch], _Answers]:
         def answer(variables: Variables, batch: Batch) -> _Answers:
-            return _answer(self.logits(variables, batch["image"], layout.keeps_batch_whole), batch["label"])
+            return _answer(self._logits(variables, batch["image"], layout), batch["label"])
 
         if layout not in self._steps:
             self._steps[layout] = sweep.lift(answer, layout)

@@ -20,7 +20,7 @@ class ArmEstimate:
       name: the arm's.
       parameters: the number of values that it trains. 0 for an objective, like the time and the memory.
       runs: its trials.
-      seconds: their time.
+      seconds: their time, with compilation.
       device_bytes: the memory that each device needs.
     """
 
@@ -37,10 +37,12 @@ class Estimate:
 
     Attributes:
       arms: the cost of each.
-      flops_per_second: one device's measured rate. 0 for an objective, whose cost is not known.
+      flops_per_second: the rate of the step that was timed, on one device. 0 for an objective.
       forecasts: by the spread of the metric between seeds, the seeds that a comparison will take.
       warnings: about settings that have no effect, and arms that are the same.
       has_rounds: whether the study may run further rounds of seeds.
+      seconds: the time of the whole study, up to its first look.
+      compiling_share: the part of that time that goes on compilation.
     """
 
     arms: list[ArmEstimate]
@@ -48,6 +50,8 @@ class Estimate:
     forecasts: dict[float, Forecast] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     has_rounds: bool = False
+    seconds: float = 0.0
+    compiling_share: float = 0.0
 
     def table(self) -> tuple[tuple[str, ...], list[tuple[object, ...]]]:
         """A header, and a row for each arm."""
@@ -63,13 +67,12 @@ class Estimate:
         """The total time, the seeds to expect, and any warnings."""
         lines = [f"All {len(self.arms)} arms can run."]
         if self.flops_per_second:
-            total, rate = _duration(sum(arm.seconds for arm in self.arms)), self.flops_per_second / 1e9
             lines[0] += (
-                f" From scratch: about {total} plus compilation. That is rough: operation counts over a "
-                f"measured {rate:,.0f} GFLOP/s per device."
+                f" From scratch: about {_duration(self.seconds)}, of which {self.compiling_share:.0%} is "
+                "compilation. One arm was compiled and timed, and the others are scaled from it."
             )
         if self.has_rounds:
-            lines.append("The table covers tuning and the first round of seeds.")
+            lines.append("That covers tuning and the first round of seeds.")
         if self.forecasts:
             lines.append(
                 "If two arms do not really differ, and one arm's scores vary between seeds by an sd of"
@@ -99,7 +102,7 @@ def trials_before_the_first_look(plan: Plan) -> int:
 
 
 def dry_run(study: StudySource | Plan, overrides: Overrides = (), *, spread: float | None = None) -> Estimate:
-    """Checks a study and estimates its cost. It trains nothing, calls no objective and writes no file.
+    """Checks a study and estimates its cost. It times a few steps, calls no objective, and keeps nothing.
 
     Args:
       study: a TOML or JSON file, a bundled name, a mapping, or a plan from `load_study`.
@@ -123,8 +126,15 @@ def dry_run(study: StudySource | Plan, overrides: Overrides = (), *, spread: flo
     from jaxgate.study.training_cost import TrainingCost  # needs JAX
 
     cost = TrainingCost(plan)
-    arms = []
-    for arm in plan.arms:
-        needs = cost.of_arm(arm)
-        arms.append(ArmEstimate(arm.name, needs.parameters, runs, needs.seconds, needs.device_bytes))
-    return Estimate(arms, cost.flops_per_second, forecasts, cost.objective.warnings(), has_rounds)
+    needs = [cost.of_arm(arm) for arm in plan.arms]
+    arms = [
+        ArmEstimate(
+            arm.name, each.parameters, runs, (each.training + each.compilation).seconds, each.device_bytes
+        )
+        for arm, each in zip(plan.arms, needs, strict=True)
+    ]
+    compiling_share = sum(each.compilation.seconds for each in needs) / sum(arm.seconds for arm in arms)
+    seconds = cost.seconds_in_all(needs)
+    return Estimate(
+        arms, cost.flops_per_second, forecasts, cost.warnings, has_rounds, seconds, compiling_share
+    )

@@ -18,6 +18,7 @@ from jaxgate.errors import InputError, suggestion
 from jaxgate.runs.studies import Direction, Pair, Protocol
 from jaxgate.stats import StoppingRule
 from jaxgate.study.arms import Arm, comparisons_of, read_arms, split_table
+from jaxgate.study.engines.shares import automatic_workers
 from jaxgate.study.grids import read_grid
 from jaxgate.study.schema import MAX_RUNS, StudyFile, TuningFile
 
@@ -109,10 +110,19 @@ class Plan:
             tuning=json.loads(json.dumps(tuning)),  # as it will read once it is stored
         )
 
+    @cached_property
+    def workers(self) -> int | None:
+        """How many trials run at once. None leaves that to the executor."""
+        if self.file.workers != "auto":
+            return self.file.workers
+        if self.given_executor is not None or self.file.executor != "local":
+            return None
+        return automatic_workers(len(self.arms))
+
     @property
     def runs_in_this_process(self) -> bool:
         """Whether the trials run here, one after another."""
-        return self.given_executor is None and self.file.executor == "local" and (self.file.workers or 1) == 1
+        return self.given_executor is None and self.file.executor == "local" and (self.workers or 1) == 1
 
 
 def _check_equal_budgets(plan: Plan) -> None:

@@ -171,7 +171,7 @@ def run_study(
     folder = as_path(out)
     engine_settings = (
         plan.given_executor or plan.file.executor,
-        plan.file.workers,
+        plan.workers,
         plan.file.slurm,
         folder / "slurm",
     )

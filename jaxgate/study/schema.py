@@ -58,7 +58,7 @@ class StudyFile(Section):
     tuning: TuningFile | None = None
     sweep: Table | None = None
     only: list[str] | None = None
-    workers: Annotated[Count, Field(le=1024)] | None = None
+    workers: Annotated[Count, Field(le=1024)] | Literal["auto"] | None = None
     executor: Literal["local", "slurm"] = "local"
     slurm: Options = Field(default_factory=dict)
     arms: Annotated[dict[str, Table], Field(min_length=1)]

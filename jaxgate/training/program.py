@@ -107,7 +107,10 @@ class Program:
         def initialise(seed: Array, rate: Array) -> TrainState:
             return init_state(self.model, self.optimizer, self._image_shape, seed, rate)
 
-        return jax.jit(jax.vmap(initialise, (0, None)))
+        # This runs once for each seed. LLVM's full optimisation would take ten times as long to compile it,
+        # for the same bits. Level 0 would round differently.
+        options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
+        return jax.jit(jax.vmap(initialise, (0, None)), compiler_options=options)
 
     def initial_states(self, seeds: Sequence[int], learning_rate: float, layout: Layout) -> list[TrainState]:
         """One host state for each seed. Each process makes the same ones on its own device."""
@@ -136,6 +139,7 @@ class Program:
             loss=recipe.loss,
             label_smoothing=recipe.label_smoothing,
             fast_paths=recipe.fast_paths and layout.keeps_batch_whole,
+            for_cpu=layout.on_cpu,
         )
 
         def accumulate(carry: Carry, batch: Batch) -> Carry:

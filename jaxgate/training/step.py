@@ -102,6 +102,7 @@ def make_train_step(
     loss: Loss = cross_entropy,
     batch_augment: BatchAugment | None = None,
     num_classes: int | None = None,
+    for_cpu: bool = False,
 ) -> TrainStep:
     """Builds one seed's training step, for you to `jit`, `vmap` or `pmap`.
 
@@ -119,6 +120,7 @@ def make_train_step(
       loss: maps logits and targets to one loss for each example.
       batch_augment: follows `augment`, and may change the targets too, as `mixup` does.
       num_classes: the width of the targets. Only `batch_augment` needs it.
+      for_cpu: promises that the step will run on a CPU, which saves tracing it for other devices too.
 
     Returns:
       `step(state, {"image": ..., "label": ...}) -> (state, {"loss": ..., "accuracy": ...})`. An example
@@ -179,7 +181,7 @@ def make_train_step(
             return metrics["loss"], (metrics, dict(updated))
 
         gradient = jax.grad(forward, has_aux=True)
-        grads, (metrics, updated) = call_with_fast_forms(gradient, state.params, fast_paths)
+        grads, (metrics, updated) = call_with_fast_forms(gradient, state.params, fast_paths, for_cpu)
         grads = device_mean(
             grads
         )  # shard_map has already combined them, and this changes nothing; pmap has not

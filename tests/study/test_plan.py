@@ -4,8 +4,9 @@ from jaxgate import InputError
 from jaxgate.config.files import bundled_configs, load_config, load_document
 from jaxgate.config.tables import merge
 from jaxgate.models import build_model
-from jaxgate.study import load_study
-from tests.helpers import Tiny
+from jaxgate.study import dry_run, load_study
+from jaxgate.training.timing import RunTimes, Time
+from tests.helpers import TINY, Tiny
 
 STUDY = {
     "tuning.grid": {"optimizer.learning_rate": [0.1, 0.2]},
@@ -71,10 +72,33 @@ def test_every_bundled_config_builds_at_paper_scale(name):
     assert all(build_model(config.model, 10).num_classes == 10 for config in configs)
 
 
+@pytest.fixture
+def given_times(monkeypatch):
+    """Stands in for compiling and timing an arm."""
+    times = RunTimes(
+        compilation=Time(100, 100), step=Time(1, 1), scored_image=Time(0.5, 0.5), checkpoint=Time(7, 7)
+    )
+    monkeypatch.setattr("jaxgate.study.training_cost.time_run", lambda run: times)
+
+
+def test_an_estimate_counts_steps_scoring_checkpoints_and_one_compilation_for_a_grid_of_rates(given_times):
+    tuning = {"grid": {"optimizer.learning_rate": [0.1, 0.2]}}
+    study = TINY | {"seeds": 2, "tuning": tuning, "checkpoint.every_seconds": 1e6, "arms": {"a": {}}}
+    tuning_trial = 33 + 0.5 * 3 * 20 + 7
+    (arm,) = dry_run(study).arms
+    assert arm.seconds == pytest.approx(100 + 2 * tuning_trial + 2 * (tuning_trial + 0.5 * 101))
+
+
+def test_a_dry_run_times_a_real_step():
+    estimate = dry_run(TINY | {"arms": {"a": {}}})
+    assert 0 < estimate.compiling_share < 1 and estimate.seconds > estimate.arms[0].seconds > 0
+
+
 @pytest.mark.parametrize("name", STUDIES)
-def test_every_bundled_study_passes_a_dry_run(cli, name, tmp_path):
+def test_every_bundled_study_passes_a_dry_run(cli, name, tmp_path, given_times):
     shallow = "sweep.model.name=['resnet8']" if name == "quotient_alpha" else "model.name=resnet8"
     offline = "data.source=digits", "data.mix_source=digits"
     output = cli("study", name, shallow, *offline, "--dry-run", "--out", tmp_path / "out")
     assert f"All {len(load_study(name, [shallow]).arms)} arms can run" in output and " MB" in output
+    assert "Warning" not in output
     assert not (tmp_path / "out").exists()

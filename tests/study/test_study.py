@@ -9,11 +9,13 @@ from html.parser import HTMLParser
 import flax.linen as nn
 import numpy as np
 import pytest
+from etils import epath
 
 from jaxgate import InputError
 from jaxgate.config import DataConfig
 from jaxgate.data import load_dataset
-from jaxgate.study import dry_run, run_study, write_report
+from jaxgate.study import load_study, run_study, write_report
+from jaxgate.study.trainer_objective import TrainerObjective
 from tests.helpers import TINY, contents, write_config
 from tests.training.test_faults import after_save
 
@@ -208,7 +210,10 @@ def test_settings_with_no_effect_and_arms_that_are_the_same_are_named():
         "added": {"model.block": "quotient", "model.combine": "add"},
     }
     shared = {"base": "digits", "model.num_heads": 4, "optimizer.step_factor": 0.5}
-    assert [warning.partition(": n")[0] for warning in dry_run(shared | {"arms": arms}).warnings] == [
+    assert [
+        warning.partition(": n")[0]
+        for warning in TrainerObjective(load_study(shared | {"arms": arms}), epath.Path()).warnings()
+    ] == [
         "optimizer.step_factor has no effect",
         "stray: model.alpha has no effect",
         "The arms 'bn' and 'spelled_out' are the same",

@@ -13,6 +13,7 @@ from tests.helpers import pixels
     ("settings", "expected"),
     [
         ({"schedule": "step", "milestones": [2, 0.9]}, {0: 1, 19: 1, 20: 0.1, 89: 0.1, 90: 0.01}),
+        ({"schedule": "linear", "warmup_epochs": 2}, {0: 1 / 21, 20: 1, 40: 0.75, 100: 0}),
         ({"schedule": "cosine"}, {0: 1, 50: 0.5, 100: 0}),
         ({"schedule": "cosine", "warmup_epochs": 2}, {0: 1 / 21, 20: 1, 60: 0.5}),
         ({"schedule": "constant", "warmup_epochs": 0.1}, {0: 0.5, 99: 1}),

@@ -11,12 +11,13 @@ from sklearn.metrics import balanced_accuracy_score, top_k_accuracy_score
 import jaxgate
 from jaxgate.config import MeshConfig
 from jaxgate.data import load_dataset
+from jaxgate.devices import sweep
 from jaxgate.devices.mesh import choose_layout
 from jaxgate.runs.reading import read_predictions
 from jaxgate.runs.scoring import Evaluation, Scorer
 from jaxgate.training import open_run, train
 from jaxgate.training.feeds import TrainingFeed
-from jaxgate.training.program import Program
+from jaxgate.training.program import Program, empty_totals
 from tests.helpers import final_variables, forward, metric_lines, pixels, prepared, tiny, write_folders
 
 
@@ -150,3 +151,48 @@ def test_a_frozen_gate_keeps_its_parameters_in_bfloat16_under_adamw(tmp_path):
         (norm["gate_bias"] == -1).all() and (norm["scale"] != 1).all() and norm["scale"].dtype == np.float32
     )
     assert open_run(tmp_path).model.dtype is jax.numpy.bfloat16
+
+
+def test_alternating_flips_show_each_image_from_both_sides_in_two_epochs():
+    config = tiny({"data": {"flip": True, "alternate_flips": True, "train_limit": 178}})  # 160 to train on
+    sides = {}
+    for batch in batches(config, [3], range(30)):
+        for image, mirrored in zip(batch["image"][0], batch["mirrored"][0], strict=True):
+            sides.setdefault(image.tobytes(), []).append(bool(mirrored))
+    assert len(sides) == 160 and {tuple(seen) for seen in sides.values()} == {
+        (True, False, True),
+        (False, True, False),
+    }
+
+
+def test_the_step_mirrors_the_images_that_the_feed_marks():
+    run = prepared(tiny({"data": {"flip": True, "alternate_flips": True}}))
+    (state,), (batch,) = (
+        run.program.initial_states([0], 0.05, run.layout),
+        batches(run.identity.config, [0], range(1)),
+    )
+    images, marked = batch["image"], batch["mirrored"]
+    by_hand = {
+        "image": np.where(marked[..., None, None, None], images[:, :, :, ::-1], images),
+        "mirrored": marked & False,
+    }
+
+    def loss(batch):
+        return run.program.step(run.layout)(sweep.place([(state, empty_totals())], run.layout), batch)[1][
+            "loss"
+        ]
+
+    assert loss(batch) == loss(batch | by_hand) != loss(batch | {"mirrored": ~marked})
+
+
+def test_scoring_with_the_mirror_image_averages_the_logits(run):
+    stored, dataset = open_run(run[0]), load_dataset(tiny().data)
+    variables, images = (
+        jax.device_get(stored.variables()),
+        dataset.preprocessing.normalise(dataset.test.images()),
+    )
+    logits = sum(forward(stored.model, variables, x, train=False) for x in (images, images[:, :, ::-1])) / 2
+    scorer = Scorer(stored.model, dataset.preprocessing, 16, fast_paths=False, with_mirror=True)
+    (found,) = scorer.evaluate([variables], dataset.test, prepared(tiny()).layout)
+    expected = -log_softmax(logits, -1)[np.arange(101), dataset.test.labels]
+    np.testing.assert_allclose(found.predictions.losses, expected, atol=1e-5)

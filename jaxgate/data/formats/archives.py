@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+from jaxgate._io.cache import mark_used
 from jaxgate._io.storage import cache_folder
 from jaxgate.data.source import check_size, describe_files
 from jaxgate.errors import InputError
@@ -89,6 +90,7 @@ def unpack(archive: Path, limit: float) -> Path:
     """
     signature, _ = describe_files([archive])
     folder = cache_folder() / "unpacked" / signature
+    mark_used(folder)
     if folder.is_dir():
         return folder
     folder.parent.mkdir(parents=True, exist_ok=True)

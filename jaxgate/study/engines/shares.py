@@ -2,8 +2,10 @@
 
 import os
 import subprocess
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import takewhile
 
 import loky
@@ -28,6 +30,18 @@ class Share:
 
     cores: tuple[int, ...]
     variables: dict[str, str]
+
+
+def automatic_workers(arms: int) -> int:
+    """A worker for each core, but no more than there are arms.
+
+    An accelerator, and processes that train together, are left to the study's own process.
+    """
+    jax = sys.modules.get("jax")  # it is not imported for this
+    has_accelerator = any(find_spec(name) for name in ("jax_plugins", "libtpu")) or _visible_gpus()
+    if has_accelerator or (jax is not None and jax.distributed.is_initialized()):
+        return 1
+    return min(loky.cpu_count(), arms)
 
 
 def share_machine(workers: int) -> list[Share]:
