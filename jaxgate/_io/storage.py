@@ -33,6 +33,14 @@ def as_path(path: Location) -> epath.Path:
     return epath.Path(path if is_remote(path) else Path(path).expanduser().absolute())
 
 
+def find_files(folder: epath.Path, pattern: str) -> list[epath.Path]:
+    """The paths below `folder` that match a glob pattern."""
+    if is_remote(folder):
+        return list(folder.glob(pattern))
+    # epath would take any brackets in the folder's own path for a pattern too.
+    return [epath.Path(path) for path in Path(folder).glob(pattern)]
+
+
 def cache_folder() -> Path:
     """Where decoded images, compiled programs and built kernels are kept."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxgate"

@@ -5,10 +5,12 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 
 from jaxgate._io.console import output, print_table
+from jaxgate._io.storage import as_path
 from jaxgate.cli._jobs import add_job_arguments, output_folder, set_up_process
 from jaxgate.cli.report import print_results
 from jaxgate.errors import InputError
-from jaxgate.study import dry_run, load_study, run_study
+from jaxgate.study import dry_run, load_study
+from jaxgate.study.runner import run_plan
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -47,6 +49,6 @@ def run(arguments: Namespace) -> None:
             print_table(*estimate.table())
             output.print(estimate.summary())
         return
-    results = run_study(plan, out, accept_code_change=arguments.accept_code_change, progress=prints)
+    results = run_plan(plan, as_path(out), arguments.accept_code_change, progress=prints)
     if prints:
         print_results(results, out)

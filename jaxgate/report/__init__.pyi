@@ -1,4 +1,6 @@
 from .analysis import analyse_record as analyse_record
+from .notes import exploratory_notice as exploratory_notice
+from .protocol import differences_between as differences_between
 from .shapes import ArmResult as ArmResult
 from .shapes import ComparisonResult as ComparisonResult
 from .shapes import SeedResult as SeedResult

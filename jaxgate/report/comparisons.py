@@ -4,6 +4,7 @@ import numpy as np
 from etils import epath
 
 from jaxgate.report.images import PredictedArm, interval_over_images
+from jaxgate.report.protocol import protocol_changes
 from jaxgate.report.scores import ArmScores
 from jaxgate.report.shapes import ComparisonResult, LookResult
 from jaxgate.report.units import Units
@@ -90,7 +91,8 @@ def _entry(
         images_high=images_high,
         seeds_needed=outcome.seeds_needed,
         note=outcome.note,
-        sentence=_sentence(record, pair, outcome),
+        sentence=_sentence(record, pair, outcome)
+        + (" This is exploratory." if protocol_changes(record) else ""),
         advice=_advice(outcome),
     )
 
@@ -116,7 +118,7 @@ def compare_arms(
         if arm.run
     }
     entries = []
-    for pair, outcome in zip(protocol["comparisons"], judge_protocol(protocol, counted), strict=True):
+    for pair, outcome in zip(protocol["comparisons"], judge_protocol(protocol, arms), strict=True):
         candidate, reference = pair["candidate"], pair["reference"]
         correlation = _correlation(counted[candidate][: outcome.seeds], counted[reference][: outcome.seeds])
         over_images = None

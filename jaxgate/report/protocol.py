@@ -47,8 +47,6 @@ def _comparison_changes(first: list[Pair], now: list[Pair]) -> list[str]:
         changes.append(f"comparisons added: {', '.join(added)}")
     if dropped:
         changes.append(f"comparisons dropped: {', '.join(dropped)}")
-    if first != now and not changes:
-        changes.append("the comparisons are in another order")
     return changes
 
 
@@ -61,13 +59,14 @@ def protocol_changes(record: StudyRecord) -> list[str]:
     Returns:
       A phrase for each change. The result is exploratory if, and only if, there is one.
     """
+    doubts = record.get("doubts", [])
     if not record["registrations"]:
-        return []
-    first: Protocol = record["registrations"][0]["protocol"]
-    now = record["protocol"]
-    if first == now:
-        return []
+        return list(doubts)
+    return differences_between(record["registrations"][0]["protocol"], record["protocol"]) + doubts
 
+
+def differences_between(first: Protocol, now: Protocol) -> list[str]:
+    """A phrase for each difference between two protocols. The order of the comparisons is none."""
     changes = []
     for key in ("metric", "direction", "margin"):
         if first[key] != now[key]:
@@ -80,7 +79,7 @@ def protocol_changes(record: StudyRecord) -> list[str]:
     changes += _comparison_changes(first["comparisons"], now["comparisons"])
     if first["tuning"] != now["tuning"]:
         changes.append("the tuning changed")
-    return changes or ["the protocol changed"]
+    return changes
 
 
 def first_verdicts(record: StudyRecord) -> list[LoggedVerdict]:

@@ -8,7 +8,7 @@ from etils import epath
 from jaxgate.errors import InputError, suggestion
 from jaxgate.report.units import ACCURACIES
 from jaxgate.runs.reading import EndedSeed, RunOutcome, read_outcome
-from jaxgate.runs.studies import ArmRecord, StudyRecord
+from jaxgate.runs.studies import ArmRecord, Protocol, StudyRecord
 from jaxgate.stats import counted_scores
 from jaxgate.stats.scores import is_finite_number
 
@@ -108,6 +108,15 @@ def read_scores(folder: epath.Path, record: StudyRecord) -> dict[str, ArmScores]
     return arms
 
 
+def own_scores(protocol: Protocol, arms: dict[str, ArmScores]) -> dict[str, list[float | None]]:
+    """The scores of every arm that has run or is to be compared, with None for one that is not finite."""
+    scores = {name: arm.scores for name, arm in arms.items()}
+    for pair in protocol["comparisons"]:
+        scores.setdefault(pair["candidate"], [])
+        scores.setdefault(pair["reference"], [])
+    return scores
+
+
 def count_scores(record: StudyRecord, arms: dict[str, ArmScores]) -> dict[str, np.ndarray]:
     """The numbers that are compared: the worst score seen stands in for one that is not finite.
 
@@ -119,8 +128,4 @@ def count_scores(record: StudyRecord, arms: dict[str, ArmScores]) -> dict[str, n
       Scores for every arm that has run or is to be compared. One that has not run has none.
     """
     protocol = record["protocol"]
-    scores: dict[str, list[float | None]] = {name: arm.scores for name, arm in arms.items()}
-    for pair in protocol["comparisons"]:
-        scores.setdefault(pair["candidate"], [])
-        scores.setdefault(pair["reference"], [])
-    return counted_scores(scores, protocol["looks"], protocol["direction"])
+    return counted_scores(own_scores(protocol, arms), protocol["looks"], protocol["direction"])

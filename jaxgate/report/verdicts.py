@@ -1,26 +1,24 @@
 """Judges a study's comparisons by its protocol's rule."""
 
-import numpy as np
-
 from jaxgate._io.storage import Location, as_path
-from jaxgate.report.scores import count_scores, read_scores
+from jaxgate.report.scores import ArmScores, own_scores, read_scores
 from jaxgate.runs.studies import LoggedVerdict, Protocol, StudyRecord
 from jaxgate.stats import Outcome, StoppingRule
 
 
-def judge_protocol(protocol: Protocol, scores: dict[str, np.ndarray]) -> list[Outcome]:
+def judge_protocol(protocol: Protocol, arms: dict[str, ArmScores]) -> list[Outcome]:
     """Replays a protocol's looks.
 
     Args:
       protocol: the looks, margin, direction and comparisons.
-      scores: from `count_scores`.
+      arms: from `read_scores`.
 
     Returns:
       An outcome for each of the protocol's comparisons, in its order.
     """
     rule = StoppingRule.from_looks(protocol["looks"], protocol["margin"], protocol["direction"])
     pairs = [(pair["candidate"], pair["reference"]) for pair in protocol["comparisons"]]
-    return rule.judge(scores, pairs)
+    return rule.judge(own_scores(protocol, arms), pairs)
 
 
 def judge_record(folder: Location, record: StudyRecord) -> list[LoggedVerdict]:
@@ -38,7 +36,7 @@ def judge_record(folder: Location, record: StudyRecord) -> list[LoggedVerdict]:
       InputError: if a seed that the record counts has no result.
     """
     protocol = record["protocol"]
-    scores = count_scores(record, read_scores(as_path(folder), record))
+    arms = read_scores(as_path(folder), record)
     return [
         LoggedVerdict(
             **pair,
@@ -48,5 +46,5 @@ def judge_record(folder: Location, record: StudyRecord) -> list[LoggedVerdict]:
             low=outcome.low,
             high=outcome.high,
         )
-        for pair, outcome in zip(protocol["comparisons"], judge_protocol(protocol, scores), strict=True)
+        for pair, outcome in zip(protocol["comparisons"], judge_protocol(protocol, arms), strict=True)
     ]

@@ -29,7 +29,8 @@ REPORT_FILES = ("report.html", "results.json", "results.md", "results.tex", *_CS
 def _tables_with_notes(results: StudyResults) -> list[tuple[Table, list[str]]]:
     """Each table that has rows. One may be copied alone, so each carries the exploratory mark."""
     mark = [exploratory_notice(results)] if results["exploratory"] else []
-    noted = [(tables.comparisons(results), mark + comparison_notes(results))]
+    warnings = [f"Warning: {warning}" for warning in results["warnings"]]
+    noted = [(tables.comparisons(results), mark + comparison_notes(results) + warnings)]
     for make in (tables.first_verdicts, tables.images, tables.arms, tables.cost, tables.noise):
         noted.append((make(results), mark))
     return [(table, notes) for table, notes in noted if table.rows]

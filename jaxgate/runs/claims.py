@@ -1,6 +1,7 @@
 """Starts a run in a folder, or checks that the run already there is the same one."""
 
 import platform
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
@@ -82,6 +83,10 @@ def check_claim(folder: epath.Path, run: RunIdentity, accept_code_change: bool =
     Raises:
       InputError: if the folder holds another run, or the files of something else.
     """
+    if re.search(r"\[.+\]", str(folder)):
+        raise InputError(
+            f"Orbax cannot store checkpoints under {folder}, whose path has [ ]; choose another --out"
+        )
     if not is_run(folder):
         refuse_to_overwrite(folder, _FILES_OF_OTHERS)
         return

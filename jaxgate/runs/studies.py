@@ -110,6 +110,7 @@ class StudyRecord(TypedDict):
     protocol: Protocol  # the one in force
     registrations: list[Registration]  # oldest first; the result is exploratory unless the first is in force
     warnings: list[str]  # about the study's settings and code, for the report to repeat
+    doubts: NotRequired[list[str]]  # reasons, beyond a changed protocol, why the result is exploratory
 
 
 def pairs_of(arms: list[ArmRecord]) -> list[Pair]:

@@ -40,6 +40,12 @@ def _as_array(arm: str, scores: Scores) -> np.ndarray:
     return values.clip(-_LARGEST, _LARGEST)
 
 
+def finite_prefix(scores: Scores) -> int:
+    """How many scores come before the first that is NaN, infinite or None."""
+    not_finite = np.flatnonzero(~np.isfinite(np.array(scores, float)))
+    return int(not_finite[0]) if not_finite.size else len(scores)
+
+
 def counted_scores(
     scores_by_arm: Mapping[str, Scores], looks: Sequence[int], direction: Direction
 ) -> dict[str, np.ndarray]:

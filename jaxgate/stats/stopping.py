@@ -14,11 +14,12 @@ from jaxgate.stats import paired
 from jaxgate.stats.bounds import normal_bounds, t_bound
 from jaxgate.stats.outcome import LookInterval, Outcome
 from jaxgate.stats.paired import ALPHA, MAX_SEEDS, Comparison, Word, compare, seeds_to_settle
-from jaxgate.stats.scores import Direction, Scores, counted_scores, is_finite_number
+from jaxgate.stats.scores import Direction, Scores, counted_scores, finite_prefix, is_finite_number
 
 MAX_LOOKS = 1_000
 
 _NO_FINITE_SCORE = "no score is finite, so there is no interval"
+_HAS_STAND_INS = "a score is not finite, so the arms cannot be called equivalent"
 _NO_EVIDENCE = Comparison(seeds=0, mean=0.0, wins=0, losses=0)  # holds a place in Holm's family
 
 
@@ -112,7 +113,7 @@ class StoppingRule:
         Args:
           scores_by_arm: each arm's scores, in one order of seeds. An arm that has stopped has fewer, and
             one that has not begun has none. Scores past the last look are not used. One that is NaN,
-            infinite or None counts as the worst seen: see `counted_scores`.
+            infinite or None counts as the worst seen: see `counted_scores`. Its pairs are never equivalent.
           pairs: every comparison of the study, settled or not, each as (candidate, reference).
 
         Returns:
@@ -122,19 +123,26 @@ class StoppingRule:
           InputError: if a pair names an unknown arm, or a score is not a number.
         """
         counted = counted_scores(scores_by_arm, self.looks, self.direction)
+        pairs = list(pairs)
         paired_scores = [_scores_of_pair(counted, pair) for pair in pairs]
+        sound_seeds = [min(finite_prefix(scores_by_arm[arm]) for arm in pair) for pair in pairs]
         if len(self.looks) == 1:
-            return self._judge_once(paired_scores)
-        return [self._replay(scores, family=len(paired_scores)) for scores in paired_scores]
+            return self._judge_once(paired_scores, sound_seeds)
+        return [
+            self._replay(scores, sound, family=len(pairs))
+            for scores, sound in zip(paired_scores, sound_seeds, strict=True)
+        ]
 
-    def _judge_once(self, paired_scores: list[np.ndarray]) -> list[Outcome]:
+    def _judge_once(self, paired_scores: list[np.ndarray], sound_seeds: list[int]) -> list[Outcome]:
         """One look: paired t tests with Holm's correction."""
         (look,) = self.looks
         comparisons = [_compare(scores) if len(scores) == look else None for scores in paired_scores]
         verdicts = paired.judge([comparison or _NO_EVIDENCE for comparison in comparisons], self.margin)
 
         outcomes = []
-        for scores, comparison, verdict in zip(paired_scores, comparisons, verdicts, strict=True):
+        for scores, sound, comparison, verdict in zip(
+            paired_scores, sound_seeds, comparisons, verdicts, strict=True
+        ):
             if len(scores) < look:
                 outcomes.append(self._before_the_first_look(scores))
                 continue
@@ -158,10 +166,10 @@ class StoppingRule:
                 equivalence_p_holm=p_equivalent,
                 seeds_needed=verdict.seeds_needed,
             )
-            outcomes.append(outcome)
+            outcomes.append(_unless_stand_ins(outcome, sound))
         return outcomes
 
-    def _replay(self, scores: np.ndarray, family: int) -> Outcome:
+    def _replay(self, scores: np.ndarray, sound_seeds: int, family: int) -> Outcome:
         """Several looks: takes each in turn, until one settles the comparison or the scores run out."""
         if len(scores) < self.looks[0]:
             return self._before_the_first_look(scores)
@@ -170,6 +178,7 @@ class StoppingRule:
             if look > len(scores):
                 return replace(outcome, note=outcome.note or f"the next look is at {look} seeds")
             outcome = self._take_look(scores[:look], bound, earlier=outcome.intervals)
+            outcome = _unless_stand_ins(outcome, sound_seeds)
             if outcome.settled:
                 return replace(outcome, finished=True)
         needed = seeds_to_settle(outcome.comparison or _NO_EVIDENCE, self.margin, family)
@@ -240,6 +249,15 @@ def _compare(scores: np.ndarray) -> Comparison | None:
         return None
     candidate, reference = scores.T
     return compare(reference, candidate)
+
+
+def _unless_stand_ins(outcome: Outcome, sound_seeds: int) -> Outcome:
+    """The worst score seen may be an ordinary one, and an arm that fails must not pass for its equal."""
+    if outcome.seeds <= sound_seeds or not outcome.within_margin:
+        return outcome
+    if outcome.word != "equivalent":
+        return replace(outcome, within_margin=False)
+    return replace(outcome, word="inconclusive", within_margin=False, note=_HAS_STAND_INS)
 
 
 def _without_scores(seeds: int, earlier: tuple[LookInterval, ...]) -> Outcome:

@@ -77,6 +77,19 @@ def split_table(table: Table, schema: type[StudyFile | ArmFile], any_keys: bool)
     return settings, {key: value for key, value in table.items() if key not in settings}
 
 
+def likely_slips(arms: list[Arm]) -> list[str]:
+    """An objective's settings may have any name, so a mistyped key of the study would pass for one."""
+    meant = {name: name for name in (*ArmFile.model_fields, "max_seeds", "seeds")}
+    meant |= {"widen": "tuning.widen", "minimize": "direction", "maximize": "direction"}
+    warnings = []
+    for key in dict.fromkeys(key for arm in arms for key in arm.settings):
+        for close in difflib.get_close_matches(key.lower(), meant, n=1, cutoff=0.82):
+            warnings.append(
+                f"{key} is handed to the objective as a setting. Did you mean the key {meant[close]}?"
+            )
+    return warnings
+
+
 def _roles(entries: dict[str, ArmFile]) -> dict[str, Role]:
     roles: dict[str, Role] = {}
     for name, entry in entries.items():
@@ -107,6 +120,14 @@ def _opponents(name: str, entry: ArmFile, roles: dict[str, Role]) -> list[str]:
     return opponents
 
 
+def _within(entry: ArmFile, file: StudyFile) -> ArmFile:
+    """A candidate with several baselines faces those that `only` keeps."""
+    if not file.only or not isinstance(entry.baseline, list):
+        return entry
+    kept = [name for name in entry.baseline if name in file.only or name not in file.arms]
+    return entry.model_copy(update={"baseline": kept or entry.baseline})
+
+
 def _checked_grid(table: Table | None, where: str, any_keys: bool) -> Grid:
     grid = read_grid(table, where)
     for key in grid:
@@ -130,7 +151,8 @@ def read_arms(file: StudyFile, shared: Table) -> list[Arm]:
     for name, table in file.arms.items():
         if not file.only or name in file.only:
             own_settings[name], rest = split_table(table, ArmFile, any_keys)
-            entries[name] = validate(ArmFile, rest, f"arms.{name}.", [] if any_keys else known_keys(Config))
+            entry = validate(ArmFile, rest, f"arms.{name}.", [] if any_keys else known_keys(Config))
+            entries[name] = _within(entry, file)
     roles = _roles(entries)
     tuning = file.tuning or TuningFile()
     shared_grid = _checked_grid(tuning.grid, "tuning.grid", any_keys)

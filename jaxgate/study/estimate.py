@@ -40,7 +40,7 @@ class Estimate:
       flops_per_second: the rate of the step that was timed, on one device. 0 for an objective.
       forecasts: by the spread of the metric between seeds, the seeds that a comparison will take.
       warnings: about settings that have no effect, and arms that are the same.
-      has_rounds: whether the study may run further rounds of seeds.
+      has_rounds: whether the study may run further rounds, of tuning or of seeds.
       seconds: the time of the whole study, up to its first look.
       compiling_share: the part of that time that goes on compilation.
     """
@@ -72,7 +72,7 @@ class Estimate:
                 "compilation. One arm was compiled and timed, and the others are scaled from it."
             )
         if self.has_rounds:
-            lines.append("That covers tuning and the first round of seeds.")
+            lines.append("That covers tuning before any widening, and the first round of seeds.")
         if self.forecasts:
             lines.append(
                 "If two arms do not really differ, and one arm's scores vary between seeds by an sd of"
@@ -86,13 +86,11 @@ def _duration(seconds: float) -> str:
 
 
 def _describe(spread: float, forecast: Forecast) -> str:
-    line = (
-        f"  {spread:g}: their comparison probably takes {forecast.seeds} seeds, and settles "
-        f"{forecast.chance_settled:.0%} of the time."
-    )
-    if forecast.chance_settled < 0.8 and forecast.seeds_needed is not None:
-        line += f" Plan for max_seeds={forecast.seeds_needed} or more."
-    return line
+    settles = f"settles {forecast.chance_settled:.0%} of the time"
+    if forecast.chance_settled >= 0.8:
+        return f"  {spread:g}: their comparison probably takes {forecast.seeds} seeds, and {settles}."
+    needed = f"max_seeds={forecast.seeds_needed} or more" if forecast.seeds_needed else "a wider margin"
+    return f"  {spread:g}: their comparison {settles}, with the seeds that it may run. Plan for {needed}."
 
 
 def trials_before_the_first_look(plan: Plan) -> int:
@@ -116,7 +114,7 @@ def dry_run(study: StudySource | Plan, overrides: Overrides = (), *, spread: flo
     spreads = [share * plan.file.margin for share in _LIKELY_SPREADS] if spread is None else [spread]
     comparisons = len(plan.comparisons)
     forecasts = {each: forecast_seeds(plan.rule, each, comparisons) for each in spreads if comparisons}
-    runs, has_rounds = trials_before_the_first_look(plan), len(plan.rule.looks) > 1
+    runs, has_rounds = trials_before_the_first_look(plan), len(plan.rule.looks) > 1 or plan.tuning.widen > 0
     if plan.file.objective is not None:
         resolve(plan.file.objective)
         return Estimate(

@@ -68,8 +68,8 @@ def describe(point: Point) -> str:
 
 
 def is_numeric(values: Sequence[Json]) -> bool:
-    """Whether these are two or more numbers, and so have edges and a spacing."""
-    return len(values) > 1 and all(type(value) in (int, float) for value in values)
+    """Whether these are two or more different numbers, and so have edges and a spacing."""
+    return all(type(value) in (int, float) for value in values) and len(set(values)) > 1
 
 
 def _unevenness(steps: list[float]) -> float:

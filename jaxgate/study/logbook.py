@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 from etils import epath
 
-from jaxgate._io.storage import FORMAT, Damaged, json_text, refuse_to_overwrite, write_if_changed
+from jaxgate._io.storage import FORMAT, Damaged, find_files, json_text, refuse_to_overwrite, write_if_changed
 from jaxgate.errors import InputError
-from jaxgate.report import judge_record
+from jaxgate.report import differences_between, judge_record
 from jaxgate.runs.studies import (
     STUDY_FILES,
     ArmRecord,
@@ -20,9 +20,8 @@ from jaxgate.runs.studies import (
 from jaxgate.study.plan import Plan, load_study
 
 _FILES_OF_OTHERS = ("run.json", "results.json", "report.html", "config.json", "arms")
-_LOST = (
-    "The study's earlier record was lost, so nothing shows that this protocol was fixed before the results."
-)
+_RECORD_LOST = "the study's earlier record was lost"
+_SCORES_REPLACED = "trials were run again after a look, and gave another verdict"
 
 
 def _now() -> str:
@@ -31,7 +30,7 @@ def _now() -> str:
 
 def _has_test_scores(folder: epath.Path) -> bool:
     patterns = ("arms/*/final*/results.json", "arms/*/final*/records/[0-9]*.json")
-    return any(any(folder.glob(pattern)) for pattern in patterns)
+    return any(find_files(folder, pattern) for pattern in patterns)
 
 
 def read_earlier_record(folder: epath.Path, plan: Plan) -> StudyRecord | None:
@@ -40,7 +39,7 @@ def read_earlier_record(folder: epath.Path, plan: Plan) -> StudyRecord | None:
     Raises:
       InputError: if the folder holds something else.
     """
-    has_trials = any(folder.glob("arms/*/final*/*.json")) or any(folder.glob("arms/*/tuning/*/*.json"))
+    has_trials = find_files(folder, "arms/*/final*/*.json") or find_files(folder, "arms/*/tuning/*/*.json")
     if not is_study(folder) and not has_trials:
         refuse_to_overwrite(folder, _FILES_OF_OTHERS)
         return None
@@ -65,6 +64,28 @@ def _register_format_1(folder: epath.Path, record: StudyRecord) -> None:
     record["registrations"] = [Registration(date=None, protocol=record["protocol"], looks=looks)]
 
 
+def _registrations_that_bind(folder: epath.Path, earlier: StudyRecord | None) -> list[Registration]:
+    """The earlier protocols that count. Until a test score has existed, the protocol may change freely."""
+    if earlier is None:
+        return []
+    has_looked = any(registration["looks"] for registration in earlier["registrations"])
+    if not has_looked and not _has_test_scores(folder):
+        return []
+    if not earlier["registrations"]:
+        _register_format_1(folder, earlier)
+    return earlier["registrations"]
+
+
+def _doubts_so_far(folder: epath.Path, earlier: StudyRecord | None) -> list[str]:
+    if earlier is not None:
+        return list(earlier.get("doubts", []))
+    return [_RECORD_LOST] if _has_test_scores(folder) else []
+
+
+def _words(verdicts: list[LoggedVerdict]) -> dict[tuple[str, str], str]:
+    return {(row["candidate"], row["reference"]): row["verdict"] for row in verdicts}
+
+
 class Logbook:
     """The writer of study.json. Making one records the protocol. The caller holds the folder's lock.
 
@@ -78,16 +99,8 @@ class Logbook:
         self._folder = folder
         self._earlier = read_earlier_record(folder, plan)
         self._arm_order = [arm.name for arm in plan.arms]
-        registrations: list[Registration] = []
-        # Until a test score exists, the protocol may change freely.
-        if _has_test_scores(folder):
-            if self._earlier is None or _LOST in self._earlier["warnings"]:
-                warnings = [*warnings, _LOST]
-            if self._earlier is not None:
-                if not self._earlier["registrations"]:
-                    _register_format_1(folder, self._earlier)
-                registrations = self._earlier["registrations"]
-        if not registrations or registrations[-1]["protocol"] != plan.protocol:
+        registrations = _registrations_that_bind(folder, self._earlier)
+        if not registrations or differences_between(registrations[-1]["protocol"], plan.protocol):
             registrations.append(Registration(date=_now(), protocol=plan.protocol, looks=[]))
         self.record = StudyRecord(
             format=FORMAT,
@@ -105,6 +118,7 @@ class Logbook:
             protocol=plan.protocol,
             registrations=registrations,
             warnings=list(warnings),
+            doubts=_doubts_so_far(folder, self._earlier),
         )
         self._store()
 
@@ -120,8 +134,14 @@ class Logbook:
         """Judges the scores so far, and logs that. A resumed study does not log a look a second time."""
         verdicts = judge_record(self._folder, self.record)
         looks = self.record["registrations"][-1]["looks"]
-        if all(look["seeds"] != seeds for look in looks):
+        logged = [look for look in looks if look["seeds"] == seeds]
+        if not logged:
             looks.append(Look(date=_now(), seeds=seeds, verdicts=verdicts))
+        elif (
+            _words(logged[0]["verdicts"]) != _words(verdicts)
+            and _SCORES_REPLACED not in self.record["doubts"]
+        ):
+            self.record["doubts"].append(_SCORES_REPLACED)
         self._store()
         return verdicts
 
@@ -137,6 +157,7 @@ class Logbook:
             # While a finished study is being extended, its record stands. Only the log grows.
             record = self._earlier.copy()
             record["registrations"] = self.record["registrations"]
+            record["doubts"] = self.record["doubts"]
         for name in STUDY_FILES:
             write_if_changed(self._folder / name, json_text(record))
         write_if_changed(self._folder / "config.json", json_text(record["config"]))

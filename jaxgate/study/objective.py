@@ -86,7 +86,7 @@ class Objective(Protocol):
     def holding_the_folder(self) -> AbstractContextManager[None]:
         """Keeps other studies out of the folder."""
 
-    def once(self, action: Callable[[], Result]) -> Result:
+    def on_primary(self, action: Callable[[], Result]) -> Result:
         """Where several processes train together, runs `action` in one and gives all its JSON result."""
 
     def jobs(self, task: Task) -> list[TrialJob]:

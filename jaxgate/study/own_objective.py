@@ -16,6 +16,7 @@ from jaxgate._io.locking import sole_writer, when_free
 from jaxgate._io.storage import (
     Damaged,
     digest,
+    find_files,
     is_remote,
     read_checked,
     write_checked,
@@ -31,7 +32,7 @@ from jaxgate.runs.code import describe_changes, record_code, refuse_changes, ref
 from jaxgate.runs.reading import is_run
 from jaxgate.runs.shapes import CodeRecord
 from jaxgate.runs.studies import SeedScores, TuningTrial
-from jaxgate.study.arms import Arm
+from jaxgate.study.arms import Arm, likely_slips
 from jaxgate.study.grids import Point
 from jaxgate.study.objective import Result, Split, Task, TrialJob, first_tasks, same_arms
 from jaxgate.study.plan import Plan
@@ -80,7 +81,7 @@ def _as_result(returned: object, label: str) -> dict[str, Json]:
         metrics = {}
         for name, value in returned.items():
             with suppress(TypeError, ValueError, RuntimeError):  # entries that are no numbers are not kept
-                metrics[str(name)] = _as_score(value)
+                metrics[str(name)] = None if value is None else _as_score(value)
         return {"metrics": metrics}
     try:
         return {"score": _as_score(returned)}
@@ -90,18 +91,22 @@ def _as_result(returned: object, label: str) -> dict[str, Json]:
         ) from None
 
 
-def _metrics_in(result: dict[str, Json], metric: str, label: str, run_folder: epath.Path) -> Metrics:
+def _metrics_in(result: dict[str, Json], metric: str, label: str, file: epath.Path) -> Metrics:
     metrics = result.get("metrics", {metric: result.get("score")})
     if metric not in metrics:
         raise InputError(
             f"for {label}, the objective returned no number called {metric!r}, only {sorted(metrics)}. Set "
-            f"metric to one of those, or delete {run_folder} to call it again"
+            f"metric to one of those, or delete {file} to call it again"
         )
     return metrics
 
 
 def _result_file(run_folder: epath.Path, seed: int) -> epath.Path:
     return run_folder / "records" / f"{seed}.json"
+
+
+def _finished_seeds(run_folder: epath.Path) -> list[int]:
+    return sorted(int(path.stem) for path in find_files(run_folder, "records/*.json") if path.stem.isdigit())
 
 
 def _read_result(run_folder: epath.Path, seed: int) -> dict[str, Json] | None:
@@ -128,24 +133,28 @@ class _Call:
     def __call__(self) -> None:
         # A worker of a killed study may still be busy with this very call.
         with when_free(self.run_folder / "locks" / str(self.trial.seed)):
-            if _read_result(self.run_folder, self.trial.seed) is None:
-                result = _as_result(self._call_function(), self.label)
-                write_checked(_result_file(self.run_folder, self.trial.seed), result)
-                _metrics_in(result, self.metric, self.label, self.run_folder)  # stops at the first slip
+            if _read_result(self.run_folder, self.trial.seed) is not None:
+                return
+            refuse_edits_since_the_start(self.code, {"objective": fingerprint(self.function, "objective")})
+            try:
+                self._call_and_store()
+            except (InputError, RunError):
+                write_file(self.study_folder / _FAILURE_FILE, f"{self.label}\n\n{traceback.format_exc()}")
+                raise
 
-    def _call_function(self) -> object:
-        refuse_edits_since_the_start(self.code, {"objective": fingerprint(self.function, "objective")})
+    def _call_and_store(self) -> None:
         self.trial.folder.mkdir(parents=True, exist_ok=True)
         try:
-            return self.function(self.trial)
+            returned = self.function(self.trial)
         except (Exception, SystemExit) as error:
-            failure = self.study_folder / _FAILURE_FILE
-            write_file(failure, f"{self.label}\n\n{traceback.format_exc()}")
             raise RunError(
-                f"the objective raised {type(error).__name__}: {error} in the trial {self.label}. "
-                f"The traceback is in {failure}. Finished trials are kept: mend the cause, and repeat the "
-                "command"
+                f"the objective raised {type(error).__name__}: {error} in the trial {self.label}. The "
+                f"traceback is in {self.study_folder / _FAILURE_FILE}. Finished trials are kept: mend the "
+                "cause, and repeat the command"
             ) from error
+        result, file = _as_result(returned, self.label), _result_file(self.run_folder, self.trial.seed)
+        write_checked(file, result)
+        _metrics_in(result, self.metric, self.label, file)  # so that a wrong name stops the study at once
 
 
 class OwnObjective:
@@ -188,7 +197,7 @@ class OwnObjective:
         folder = self._folder / task.run
         if is_run(folder):
             raise InputError(f"{folder} holds a run of the built-in trainer; choose another --out")
-        if not any(folder.glob("records/*.json")):
+        if not _finished_seeds(folder):
             return None
         try:
             return read_checked(folder / CALLS_FILE)
@@ -222,7 +231,7 @@ class OwnObjective:
             settings = [resolve_option(self._settings(arm, values)) for values in arm.trials]
             return digest(sorted(fingerprint(each, "settings").identity for each in settings))
 
-        return list(same_arms(self._plan.arms, identity))
+        return [*likely_slips(self._plan.arms), *same_arms(self._plan.arms, identity)]
 
     def allows(self, arm: Arm, values: Point) -> bool:
         return True
@@ -230,21 +239,20 @@ class OwnObjective:
     def holding_the_folder(self) -> AbstractContextManager[None]:
         return sole_writer(self._folder)
 
-    def once(self, action: Callable[[], Result]) -> Result:
+    def on_primary(self, action: Callable[[], Result]) -> Result:
         return action()
 
     def jobs(self, task: Task) -> list[TrialJob]:
         self._check_task(task)
         folder, settings = self._folder / task.run, self._settings(task.arm, task.values)
         stored = self._stored(task) or {}
-        finished = sorted(int(path.stem) for path in folder.glob("records/*.json") if path.stem.isdigit())
-        code = record_code(folder, cast(CodeRecord, stored), self._code_of(settings), finished)
+        code = record_code(folder, cast(CodeRecord, stored), self._code_of(settings), _finished_seeds(folder))
         write_checked(
             folder / CALLS_FILE, {"objective": self._plan.file.objective, "settings": settings, **code}
         )
         for change in code["code_changes"]:
             what = describe_changes(change["changed"])
-            self._warnings.append(f"{task.arm.name}: {what} since some of its trials ran.")
+            self._warnings.append(f"{task.arm.name}: {what} since it ran seeds {change['seeds_before']}.")
         calls: list[TrialJob] = []
         for seed in task.seeds:
             if _read_result(folder, seed) is None:
@@ -263,7 +271,7 @@ class OwnObjective:
         result = _read_result(folder, seed)
         if result is None:
             raise RunError(f"{_result_file(folder, seed)} is missing or damaged; repeat the command")
-        return _metrics_in(result, metric, f"{task.label}, seed {seed}", folder)
+        return _metrics_in(result, metric, f"{task.label}, seed {seed}", _result_file(folder, seed))
 
     def tuning_result(self, task: Task) -> TuningTrial:
         scores = [self._metrics(task, seed)[self._plan.file.metric] for seed in task.seeds]

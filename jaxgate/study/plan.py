@@ -128,10 +128,9 @@ class Plan:
 def _check_equal_budgets(plan: Plan) -> None:
     budgets = {arm.name: len(arm.trials) for arm in plan.arms}
     if len(set(budgets.values())) > 1:
-        raise InputError(
-            f"every arm must get the same number of tuning trials; got {budgets}. With "
-            f"tuning.trials={min(budgets.values())}, each arm tries that many points of its grid"
-        )
+        fewest = min(budgets.values())
+        remedy = f"Set tuning.trials={fewest}" if fewest > 1 else "Give each arm a grid"
+        raise InputError(f"every arm must get the same number of tuning trials; got {budgets}. {remedy}")
     if sum(budgets.values()) > MAX_RUNS or len(budgets) < len(plan.arms):
         raise InputError(f"a study needs arms with different names, and at most {MAX_RUNS:,} trials in all")
     if plan.tuning.trials == 1:

@@ -1,5 +1,6 @@
 """One display for a whole study: trials done and left, the time left, and each comparison so far."""
 
+import sys
 import time
 from datetime import timedelta
 from importlib import import_module
@@ -11,7 +12,7 @@ from rich.text import Text
 from jaxgate._io.console import errors
 from jaxgate.report import Units
 from jaxgate.runs.shapes import Epoch
-from jaxgate.runs.studies import LoggedVerdict
+from jaxgate.runs.studies import Direction, LoggedVerdict
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_REDRAWS = 0.5
@@ -23,12 +24,14 @@ class StudyProgress:
     Args:
       name: the study's.
       units: how its metric is written.
+      direction: whether more of it is better.
       shown: False keeps it silent.
     """
 
-    def __init__(self, name: str, units: Units, shown: bool) -> None:
+    def __init__(self, name: str, units: Units, direction: Direction, shown: bool) -> None:
         self._name = name
         self._units = units
+        self._goal = f"{'higher' if direction == 'maximize' else 'lower'} {units.name} is better"
         self._shown = shown
         self._stage = "checking the arms"
         self._verdicts: list[LoggedVerdict] = []
@@ -47,7 +50,9 @@ class StudyProgress:
             display = import_module("IPython.display").display
             self._notebook_cell = display({"text/plain": self._headline()}, raw=True, display_id=True)
         elif self._shown and errors.is_terminal and not errors.is_dumb_terminal:
-            self._live = Live(console=errors, transient=True, auto_refresh=False)
+            self._live = Live(
+                console=errors, transient=True, auto_refresh=False, redirect_stdout=sys.stdout.isatty()
+            )
             self._live.start()
             self._show(now=True)
         return self
@@ -109,7 +114,8 @@ class StudyProgress:
             return
         self._last_shown = time.monotonic()
         lines = [self._headline()]
-        if in_place or with_verdicts:
+        if self._verdicts and (in_place or with_verdicts):
+            lines.append(f"  ({self._goal})")
             lines += map(self._describe, self._verdicts)
         text = "\n".join(lines)
         if self._notebook_cell is not None:

@@ -1,8 +1,7 @@
 """Runs a study: checks every arm, tunes each on validation data, then runs paired seeds in rounds."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -10,7 +9,7 @@ from etils import epath
 
 from jaxgate._io.storage import Location, as_path
 from jaxgate.config.tables import Overrides
-from jaxgate.report import StudyResults, Units, write_report
+from jaxgate.report import StudyResults, Units, exploratory_notice, write_report
 from jaxgate.runs.studies import ArmRecord, LoggedVerdict, TuningTrial
 from jaxgate.study.arms import Arm
 from jaxgate.study.engines import Engine, check_engine, open_engine
@@ -40,7 +39,7 @@ class _Study:
         def open_logbook() -> None:
             self.logbook = Logbook(self.folder, self.plan, warnings)
 
-        self.objective.once(open_logbook)
+        self.objective.on_primary(open_logbook)
         tuning = tune(self.plan, self._score_points, self.objective.allows)
         arms, seeds_done = self.plan.arms, 0
         for look in self.plan.rule.looks:
@@ -49,34 +48,37 @@ class _Study:
             self.progress.looked(verdicts, self._final_trials_left(arms, seeds_done))
             if not arms:
                 break
-        self.objective.once(lambda: self.logbook.finish([*tuning.warnings, *self.objective.finish()]))
+        self.objective.on_primary(lambda: self.logbook.finish([*tuning.warnings, *self.objective.finish()]))
 
     def _final_trials_left(self, arms: list[Arm], seeds_done: int) -> int:
         return len(arms) * (len(self.plan.final_seeds) - seeds_done)
 
-    def _run_tasks(self, tasks: list[Task]) -> Iterator[list[Task]]:
-        """Runs the trials that have no result yet. Yields tasks as soon as all their trials have one."""
-        jobs = [(job, index) for index, task in enumerate(tasks) for job in self.objective.jobs(task)]
-        task_of = {id(job): index for job, index in jobs}
-        jobs_left = Counter(task_of.values())
-        trials_to_run = sum(job.trials for job, _ in jobs)
+    def _run_tasks(
+        self, tasks: list[Task], on_done: Callable[[list[Task]], None] = lambda tasks: None
+    ) -> None:
+        """Runs the trials that have no result yet. `on_done` hears of each task that is complete."""
+        jobs_by_run = {task.run: self.objective.jobs(task) for task in tasks}
+        jobs = [job for its_jobs in jobs_by_run.values() for job in its_jobs]
+        trials_to_run = sum(job.trials for job in jobs)
         self.progress.skip(sum(len(task.seeds) for task in tasks) - trials_to_run, more_to_run=bool(jobs))
-        yield [task for index, task in enumerate(tasks) if index not in jobs_left]
-        for job in self.engine.run([job for job, _ in jobs]):
+        on_done([task for task in tasks if not jobs_by_run[task.run]])
+
+        task_of_job = {id(job): task for task in tasks for job in jobs_by_run[task.run]}  # jobs have no hash
+        jobs_left = {run: len(its_jobs) for run, its_jobs in jobs_by_run.items()}
+        for job in self.engine.run(jobs):
             self.progress.finish(job.trials)
-            index = task_of[id(job)]
-            jobs_left[index] -= 1
-            if not jobs_left[index]:
-                yield [tasks[index]]
+            task = task_of_job[id(job)]
+            jobs_left[task.run] -= 1
+            if jobs_left[task.run] == 0:
+                on_done([task])
 
     def _score_points(self, points: list[tuple[Arm, Point]]) -> list[TuningTrial]:
         seeds = self.plan.tuning_seeds
         tasks = [Task(arm, values, seeds, "validation") for arm, values in points]
         trials_left = len(tasks) * len(seeds) + self._final_trials_left(self.plan.arms, 0)
         self.progress.begin("tuning", trials_left, may_end_early=len(self.plan.rule.looks) > 1)
-        for _ in self._run_tasks(tasks):
-            pass
-        results = self.objective.once(lambda: [self.objective.tuning_result(task) for task in tasks])
+        self._run_tasks(tasks)
+        results = self.objective.on_primary(lambda: [self.objective.tuning_result(task) for task in tasks])
         for task, result in zip(tasks, results, strict=True):
             result["values"] = task.values  # with any objects, which do not pass between processes
         return results
@@ -88,10 +90,13 @@ class _Study:
         self.progress.begin(stage, self._final_trials_left(arms, seeds_done), may_end_early=look < looks[-1])
         seeds = self.plan.final_seeds[seeds_done:look]
         tasks = [Task(arm, tuning.chosen[arm.name], seeds, "test") for arm in arms]
-        for ended in self._run_tasks(tasks):
+
+        def note(ended: list[Task]) -> None:
             if ended:
-                self.objective.once(partial(self._note_arms, ended, tuning, look))
-        return self.objective.once(lambda: self.logbook.look(look))
+                self.objective.on_primary(lambda: self._note_arms(ended, tuning, look))
+
+        self._run_tasks(tasks, on_done=note)
+        return self.objective.on_primary(lambda: self.logbook.look(look))
 
     def _note_arms(self, tasks: list[Task], tuning: Tuning, seeds_run: int) -> None:
         records = []
@@ -168,22 +173,29 @@ def run_study(
     'better'
     """
     plan = study if isinstance(study, Plan) else load_study(study, overrides)
-    folder = as_path(out)
-    engine_settings = (
-        plan.given_executor or plan.file.executor,
-        plan.workers,
-        plan.file.slurm,
-        folder / "slurm",
-    )
-    check_engine(*engine_settings)
+    results = run_plan(plan, as_path(out), accept_code_change, progress)
+    if results["exploratory"]:
+        log.warning("%s", exploratory_notice(results))
+    for warning in results["warnings"]:
+        log.warning("Warning: %s", warning)
+    return results
+
+
+def run_plan(plan: Plan, folder: epath.Path, accept_code_change: bool, progress: bool) -> StudyResults:
+    """`run_study`, for a caller that shows the results' warnings itself."""
+    executor, slurm_folder = plan.given_executor or plan.file.executor, folder / "slurm"
+    check_engine(executor, plan.workers, plan.file.slurm, slurm_folder)
     units = Units.for_metric(plan.file.metric, plan.scored_by, plan.file.margin)
-    with StudyProgress(plan.name, units, shown=progress) as display:
+    with StudyProgress(plan.name, units, plan.rule.direction, shown=progress) as display:
         objective = _objective_for(plan, folder, accept_code_change, display)
         # Everything that can be refused is checked here, before the first file is written.
-        objective.once(lambda: read_earlier_record(folder, plan))
+        objective.on_primary(lambda: read_earlier_record(folder, plan))
         warnings = objective.check()
         for warning in warnings:
             log.warning("Warning: %s", warning)
-        with objective.holding_the_folder(), open_engine(*engine_settings) as engine:
+        with (
+            objective.holding_the_folder(),
+            open_engine(executor, plan.workers, plan.file.slurm, slurm_folder) as engine,
+        ):
             _Study(plan, folder, objective, engine, display).run(warnings)
-            return objective.once(lambda: write_report(folder))
+            return objective.on_primary(lambda: write_report(folder))

@@ -153,7 +153,7 @@ class TrainerObjective:
 
     def check(self) -> list[str]:
         for task in first_tasks(self._plan):
-            self.once(partial(self._check_folder, task, self.prepare(task)))
+            self.on_primary(partial(self._check_folder, task, self.prepare(task)))
         return self.warnings()
 
     def warnings(self) -> list[str]:
@@ -192,12 +192,12 @@ class TrainerObjective:
             stack.enter_context(hosts.primary_holds(self._folder))
             yield
 
-    def once(self, action: Callable[[], Result]) -> Result:
+    def on_primary(self, action: Callable[[], Result]) -> Result:
         return hosts.on_primary(action)
 
     def jobs(self, task: Task) -> list[TrialJob]:
         run, folder, accept = self.prepare(task), self._folder / task.run, self._accept_code_change
-        left = len(task.seeds) - self.once(lambda: len(self._ended(task)))
+        left = len(task.seeds) - self.on_primary(lambda: len(self._ended(task)))
         if not left:  # this trains nothing, but it checks the run and mends its files
             train_prepared(run, folder, Unwatched(), accept)
             return []

@@ -85,6 +85,11 @@ def test_a_refused_run_changes_no_file(copy, change):
     assert contents(copy) == before
 
 
+def test_a_path_that_orbax_would_take_for_a_pattern_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Orbax cannot"):
+        train(tiny(), tmp_path / "rate [0.1]")
+
+
 def test_the_bytes_of_records_grow_in_step_with_the_epochs(tmp_path, monkeypatch):
     written = []
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -106,6 +107,53 @@ def test_a_score_that_is_not_finite_counts_as_the_worst(tmp_path, bad):
     scores = [[seed["score"] for seed in arm["seeds"]] for arm in results["arms"]]
     assert scores[1][1] == max(*scores[0], *scores[2]) and results["comparisons"][0]["seeds"] == 4
     assert any(warning.startswith("good") for warning in results["warnings"])
+
+
+@pytest.mark.parametrize("max_seeds", [None, 8])
+def test_an_arm_that_always_fails_is_not_equivalent(tmp_path, caplog, max_seeds):
+    def fails(trial):
+        return {"loss": None} if trial.settings["gain"] else bowl(trial)
+
+    results = run_study(untuned(objective=fails, margin=1, max_seeds=max_seeds), tmp_path)
+    assert [row["verdict"] == "equivalent" for row in results["comparisons"]] == [False, True]
+    assert "is not finite" in caplog.text and "is not finite" in (tmp_path / "results.md").read_text()
+
+
+def test_brackets_in_the_folders_path_switch_no_check_off(tmp_path, caplog):
+    out = tmp_path / "rate [0.1]"
+    run_study(untuned(), out)
+    with pytest.raises(InputError, match="other settings"):
+        run_study(untuned(), out, ["arms.good.gain=0"])
+    assert run_study(untuned(margin=0.5), out)["comparisons"][0]["sentence"].endswith("This is exploratory.")
+    assert "margin was 0.015" in caplog.text
+
+
+def test_deleting_trials_does_not_hide_that_scores_were_seen(tmp_path):
+    run_study(untuned(), tmp_path)
+    reordered = {name: STUDY["arms"][name] for name in ("base", "same", "good")}
+    assert not run_study(untuned(arms=reordered), tmp_path)["exploratory"]
+    shutil.rmtree(tmp_path / "arms")
+    assert run_study(untuned(), tmp_path, ["arms.good.gain=-0.1"])["exploratory"]
+
+
+def test_under_a_budget_the_edges_are_those_of_the_values_tried(tmp_path):
+    tuning = {"grid": {"rate": [10.0**power for power in range(-2, 6)]}, "trials": 3, "widen": 5}
+    results = run_study(STUDY | {"tuning": tuning}, tmp_path)
+    assert min(trial["values"]["rate"] for trial in results["arms"][0]["trials"][:3]) == 0.1
+    assert results["arms"][0]["trials"][3]["values"] == {"rate": 0.01} and not results["warnings"]
+
+
+def test_likely_slips_and_failed_tuning_are_warned_of(tmp_path):
+    def fails_on_validation(trial):
+        return math.nan if trial.split == "validation" else bowl(trial)
+
+    study = STUDY | {
+        "objective": fails_on_validation,
+        "minimize": True,
+        "arms": {"a": {"gain": 0, "Role": "x"}},
+    }
+    warnings = " ".join(run_study(study, tmp_path)["warnings"])
+    assert all(part in warnings for part in ("the key direction?", "the key role?", "not fairly tuned"))
 
 
 @pytest.mark.parametrize(
