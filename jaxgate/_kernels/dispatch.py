@@ -1,6 +1,7 @@
 """Runs a function with the fastest forms that its platform has."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from jax import lax
@@ -30,3 +31,8 @@ def call_with_fast_forms(
     if for_cpu:
         return with_cpp(argument)
     return lax.platform_dependent(argument, cpu=with_cpp, default=fast_paths(False)(function))
+
+
+def fastest_forms_here(enabled: bool) -> AbstractContextManager[None]:
+    """For a block whose programs run on this process's default device, and are never put under `jvp`."""
+    return fast_paths(enabled, native=enabled and build.load())

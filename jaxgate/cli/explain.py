@@ -11,6 +11,7 @@ from jaxtyping import Float, Int, UInt8
 from jaxgate import probes
 from jaxgate._io.console import output
 from jaxgate._io.storage import as_path, file_name, write_file
+from jaxgate._kernels.dispatch import fastest_forms_here
 from jaxgate._types import PyTree
 from jaxgate.cli._stored import as_input, find_images
 from jaxgate.devices import runtime
@@ -108,6 +109,9 @@ def run(arguments: Namespace) -> None:
         raise InputError(f"explain draws at most {MAX_IMAGES} images at a time; got {len(files)}")
     runtime.cache_compilations()
     inputs = [as_input(stored, files)[np.arange(len(files))] for stored in runs]
-    by_run = [_explain_run(*each, arguments) for each in zip(runs, _labels(runs), inputs, strict=True)]
+    by_run = []
+    for stored, label, pixels in zip(runs, _labels(runs), inputs, strict=True):
+        with fastest_forms_here(stored.config.train.fast_paths):
+            by_run.append(_explain_run(stored, label, pixels, arguments))
     originals = [Cell(None, image, Path(file).name) for image, file in zip(inputs[0], files, strict=True)]
     _write_pictures(by_run, Column("input", originals), arguments.out)
