@@ -6,7 +6,7 @@ with `package.module:name`, or with the object itself. The result is a *componen
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from typing import Generic, Self, TypeVar
 
@@ -37,6 +37,10 @@ class Settings:
         self._values = dict(section)
         self._defaults = dict(type(section).model_construct())
         self._taken: set[str] = set()
+        # A stored config spells every key out, so a key's presence there says nothing.
+        self._written = (
+            section.model_fields_set if len(section.model_fields_set) < len(self._values) else set()
+        )
 
     def take(self, key: str) -> Json:
         """The key's value, which the caller puts to use."""
@@ -57,9 +61,10 @@ class Settings:
         if changed:
             raise InputError(f"{self.name}.{changed[0]} has no meaning {reason}")
 
-    def unused(self) -> list[str]:
-        """The dotted keys that are changed and have not been taken."""
-        return [f"{self.name}.{key}" for key in self.changed(self._values) if key not in self._taken]
+    def unused(self, even_at_default: Iterable[str] = ()) -> list[str]:
+        """The changed keys that nothing has taken. Those in `even_at_default` need only be written."""
+        asked_for = {*self.changed(self._values), *self._written.intersection(even_at_default)}
+        return [f"{self.name}.{key}" for key in self._values if key in asked_for - self._taken]
 
 
 def no_effect(key: str) -> str:
@@ -77,13 +82,16 @@ def accepts(factory: Callable[..., object], keyword: str) -> bool:
 class Component(Generic[Made]):
     """A part, ready to be made.
 
+    An option gets its value from the first of these that has one: the config's table of options, the
+    factory itself if it is a `partial`, a key of its own (`with_shorthands`), and jaxgate (`offered`).
+
     Attributes:
       key: the config key that named it, such as "model.attention".
       name: a bundled name, or `package.module:name`.
       factory: the class or function behind the name.
       options: the keywords that the factory is given.
       bundled: whether it is one of jaxgate's own.
-      own_options: those of the options that came from the config's table of them.
+      table_options: those of the options that came from the config's table of them.
     """
 
     key: str
@@ -91,7 +99,7 @@ class Component(Generic[Made]):
     factory: Callable[..., Made]
     options: Mapping[str, object]
     bundled: bool
-    own_options: Mapping[str, object] = field(default_factory=dict)
+    table_options: Mapping[str, object] = field(default_factory=dict)
 
     def bind(self) -> partial[Made]:
         """The factory with its options filled in."""
@@ -128,7 +136,7 @@ def code_of(components: Iterable[Component[object]]) -> Code:
     for component in components:
         if not component.bundled:
             code[component.key] = fingerprint(component.factory, component.key)
-        for name, value in component.own_options.items():
+        for name, value in component.table_options.items():
             if not isinstance(value, str | int | float | None):
                 key = f"{component.key}, option {name}"
                 code[key] = fingerprint(value, key)
@@ -167,10 +175,14 @@ class Slot(Generic[Made]):
         factory = self.bundled[name] if bundled else resolve(name)
         if not callable(factory):
             raise InputError(f"{name!r} is not callable")
+        if is_dataclass(factory) and hasattr(factory, "scope") and not isinstance(factory, type):
+            raise InputError(
+                f"{key} takes the class, not a layer made from it; put its fields in the options"
+            )
         options = {option: resolve_option(value) for option, value in settings.take(self.options_key).items()}
         for option in options:
             self._check_option(option, factory, f"{settings.name}.{self.options_key}.{option}", name)
-        return Component(key, name, factory, options, bundled, own_options=options)
+        return Component(key, name, factory, options, bundled, table_options=options)
 
     def _check_option(self, option: str, factory: Callable[..., object], key: str, name: str) -> None:
         if option in self.supplied:

@@ -13,9 +13,7 @@ from types import CodeType, FunctionType
 from jaxgate._io.storage import digest
 
 _NO_EFFECT = ("NOP", "EXTENDED_ARG")  # the compiler adds these to suit the layout of the text
-_MUTATING_METHODS = frozenset(
-    ("add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update")
-)
+_GROWING_METHODS = ("add", "append", "extend", "insert")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
@@ -31,7 +29,8 @@ class FunctionCode:
       global_names: the global variables that it reads.
       attribute_names: every name that it may look up on a module or an object.
       imported_modules: the modules that it imports as it runs. Relative names keep their dots.
-      state_names: the outside variables and the attributes that it changes, which are not constants.
+      changed_variables: the outside variables that it assigns or adds to, which are no constants.
+      changed_attributes: likewise the attributes, of any object.
     """
 
     source_hash: str | None
@@ -40,7 +39,8 @@ class FunctionCode:
     global_names: list[str]
     attribute_names: list[str]
     imported_modules: list[str]
-    state_names: set[str]
+    changed_variables: set[str]
+    changed_attributes: set[str]
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
@@ -85,7 +85,7 @@ def _first_line(definition: ast.AST) -> int:
 
 
 def _without_remarks(definition: ast.AST) -> str:
-    """The definition in one standard layout, with no comment, docstring or annotation of a signature."""
+    """The definition in one standard layout, with no comment, docstring or annotation."""
     definition = copy.deepcopy(definition)
     for node in ast.walk(definition):
         if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node) is not None:
@@ -94,33 +94,24 @@ def _without_remarks(definition: ast.AST) -> str:
             node.returns = None
         if isinstance(node, ast.arg):
             node.annotation = None
+        if isinstance(node, ast.AnnAssign):
+            node.annotation = ast.Constant(None)
     return ast.unparse(definition)
 
 
 def _changed_in_place(definition: ast.AST) -> Iterator[ast.expr]:
-    """The `x` of each `x.append(...)`, `x[...] = ...` and `x += ...`."""
+    """The `x` of each statement like `x.append(...)`, `x[...] = ...` or `x += ...`."""
     for node in ast.walk(definition):
-        if (isinstance(node, ast.Attribute) and node.attr in _MUTATING_METHODS) or (
-            isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)
-        ):
-            yield node.value
-        elif isinstance(node, ast.AugAssign):
-            yield node.target
-
-
-def _state_names(definition: ast.AST, outside_names: set[str]) -> set[str]:
-    names = set()
-    for node in ast.walk(definition):
-        if isinstance(node, ast.Global | ast.Nonlocal):
-            names.update(node.names)
-    for changed in _changed_in_place(definition):
+        match node:
+            case ast.Expr(ast.Call(ast.Attribute(changed, method))) if method in _GROWING_METHODS:
+                pass
+            case ast.Subscript(changed, ctx=ast.Store()) | ast.AugAssign(changed):
+                pass
+            case _:
+                continue
         while isinstance(changed, ast.Subscript):
             changed = changed.value
-        if isinstance(changed, ast.Attribute):
-            names.add(changed.attr)
-        elif isinstance(changed, ast.Name) and changed.id in outside_names:
-            names.add(changed.id)
-    return names
+        yield changed
 
 
 def _imported_modules(definition: ast.AST) -> Iterator[str]:
@@ -154,12 +145,16 @@ def read_function(function: FunctionType) -> FunctionCode:
 
     global_names: set[str] = set()
     attribute_names: set[str] = set()
+    assigned: set[str] = set()
     for block in _with_nested(code):
         attribute_names.update(block.co_names)
         for instruction in dis.get_instructions(block):
             if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
                 global_names.add(instruction.argval)
-    outside_names = global_names | set(code.co_freevars)
+            elif instruction.opname in ("STORE_GLOBAL", "STORE_DEREF"):
+                assigned.add(instruction.argval)
+    changed = [target for definition in definitions for target in _changed_in_place(definition)]
+    assigned |= {target.id for target in changed if isinstance(target, ast.Name)}
     return FunctionCode(
         source_hash=source_hash,
         bytecode_hash=bytecode_hash,
@@ -167,5 +162,6 @@ def read_function(function: FunctionType) -> FunctionCode:
         global_names=sorted(global_names),
         attribute_names=sorted(attribute_names),
         imported_modules=[name for definition in definitions for name in _imported_modules(definition)],
-        state_names={name for definition in definitions for name in _state_names(definition, outside_names)},
+        changed_variables=assigned & (global_names | set(code.co_freevars)),
+        changed_attributes={target.attr for target in changed if isinstance(target, ast.Attribute)},
     )

@@ -63,6 +63,8 @@ Seeds = Annotated[tuple[Seed, ...], BeforeValidator(_expand_count), AfterValidat
 
 
 def _name_or_object(value: object, as_text: ValidatorFunctionWrapHandler) -> str:
+    if isinstance(value, tuple) and hasattr(value, "update"):
+        raise ValueError("expected the function that makes an optimizer, such as optax.adam, not its result")
     part = as_part(value)
     return part if isinstance(part, Reference) else as_text(part)
 

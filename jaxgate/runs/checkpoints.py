@@ -17,7 +17,7 @@ from jaxgate._io.storage import Damaged, is_remote
 from jaxgate._types import PyTree
 from jaxgate.devices import hosts
 from jaxgate.errors import InputError, RunError
-from jaxgate.runs.manifests import checkpoint_folders, verified_record, write_manifest
+from jaxgate.runs.manifests import checkpoint_folders, has_arrays, verified_record, write_manifest
 from jaxgate.runs.records import SeedRecord
 
 log = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ class SeedCheckpoints:
         return [
             path
             for path in checkpoint_folders(self._run_folder, self._seed)
-            if (path / "manifest.json").exists() and (path / "arrays").exists()
+            if (path / "manifest.json").exists() and has_arrays(path)
         ]
 
     def recover(self) -> Recovery:
@@ -123,7 +123,7 @@ class SeedCheckpoints:
             if not (path / "manifest.json").exists():
                 log.warning("Ignoring %s, a save that was cut short", path)
                 path.rmtree()
-            elif (path / "arrays").exists():  # or else the user has deleted them
+            elif has_arrays(path):
                 try:
                     return Recovery(verified_record(path), met_damage)
                 except Damaged as error:

@@ -80,15 +80,15 @@ def record_code(folder: epath.Path, stored: CodeRecord, code: Code, seeds_begun:
     """
     changed = changes_in(stored, code)
     accepted = list(stored.get("code_changes", []))
-    if "code" in stored and not changed:
-        return CodeRecord(code=stored["code"], sources=stored["sources"], code_changes=accepted)
+    earlier_sources = stored.get("sources", {})
+    has_sources = "sources" in stored and all((folder / path).exists() for path in earlier_sources.values())
+    if "code" in stored and has_sources and not changed:
+        return CodeRecord(code=stored["code"], sources=earlier_sources, code_changes=accepted)
     if changed and seeds_begun:
         log.warning("Warning: %s. %s goes on, with that on its record", describe_changes(changed), folder)
         date = datetime.now(UTC).isoformat(timespec="seconds")
         accepted.append(
-            CodeChange(
-                date=date, changed=changed, seeds_before=seeds_begun, earlier_sources=stored["sources"]
-            )
+            CodeChange(date=date, changed=changed, seeds_before=seeds_begun, earlier_sources=earlier_sources)
         )
     definitions = {key: part.definitions for key, part in code.items()}
     return CodeRecord(code=definitions, sources=_copy_sources(folder, code), code_changes=accepted)

@@ -52,25 +52,30 @@ class Ledger:
         stored = read_ended_seeds(self._folder, every_seed, self._batch_size)
         pending = []
         for seed in every_seed:
-            if seed in stored and seed not in wanted:
-                self._keep_result(seed, stored[seed])
+            standing = self._where_it_stands(seed, stored.get(seed), seed in wanted)
+            if isinstance(standing, EndedSeed):
+                self._keep_result(seed, standing)
                 continue
-            found = SeedCheckpoints(self._folder, seed).recover()
-            if seed in stored and found.record is None and not found.met_damage:
-                self._keep_result(seed, stored[seed])  # its checkpoints were deleted, and its result stands
-                continue
-            record = found.record or SeedRecord(seed)
-            if record.status != "running":
-                self._keep_result(seed, self._ended(record))
-                continue
-            SeedFiles(self._folder, seed).forget_epochs_after(len(record.epochs))
-            self._epochs[seed] = list(record.epochs)
+            SeedFiles(self._folder, seed).forget_epochs_after(len(standing.epochs))
+            self._epochs[seed] = list(standing.epochs)
             if seed in wanted:
-                pending.append(record)
+                pending.append(standing)
         if self._board is not None:
             self._board.write(self._epochs)
         self.publish()
         return pending
+
+    def _where_it_stands(self, seed: int, result: EndedSeed | None, wanted: bool) -> EndedSeed | SeedRecord:
+        """The seed's result, or else the record that its training goes on from."""
+        if result is not None and not wanted:
+            return result
+        found = SeedCheckpoints(self._folder, seed).recover()
+        checkpoints_were_deleted = found.record is None and not found.met_damage
+        if result is not None and checkpoints_were_deleted:
+            return result
+        # After damage even a finished seed trains again, since its weights were meant to be kept.
+        record = found.record or SeedRecord(seed)
+        return record if record.status == "running" else self._ended(record)
 
     def _ended(self, record: SeedRecord) -> EndedSeed:
         return EndedSeed(record.summary(self._batch_size), list(record.epochs))

@@ -36,6 +36,12 @@ def _files(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epath.Pa
             yield prefix + entry.name, entry
 
 
+def has_arrays(checkpoint: epath.Path) -> bool:
+    """False if the user has deleted every array file, to save space."""
+    arrays = checkpoint / "arrays"
+    return arrays.exists() and next(_files(arrays), None) is not None
+
+
 def _checksum(path: epath.Path, flush: bool = False) -> str:
     with path.open("rb") as file:
         if flush and not is_remote(path):

@@ -10,6 +10,7 @@ Each epoch is written once while training and once at the end, so the bytes writ
 import io
 import zipfile
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
@@ -69,9 +70,10 @@ class SeedRecord:
 
     def summary(self, batch_size: int) -> SeedSummary:
         """The seed's entry in results.json. `batch_size` turns its pace into images per second."""
-        has_best = self.status == "finished" and self.best_epoch
-        best: Json = self.epochs[(self.best_epoch or 0) - 1] if has_best else {}
-        test: Json = self.test or {}
+        best: Mapping[str, Json] = {}
+        if self.status == "finished" and self.best_epoch is not None:
+            best = self.epochs[self.best_epoch - 1]
+        test: Mapping[str, Json] = self.test or {}
         pace = self.seconds_per_step
         return SeedSummary(
             seed=self.seed,

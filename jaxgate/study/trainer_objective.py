@@ -163,7 +163,7 @@ class TrainerObjective:
         identities = {}
         for arm in self._plan.arms:
             runs = [self.prepare(Task(arm, values, self._plan.file.seeds, "test")) for values in arm.trials]
-            used[arm.name] = {key for run in runs for key in run.changed_keys if key not in run.unused_keys}
+            used[arm.name] = {key for run in runs for key in run.given_keys if key not in run.unused_keys}
             unused[arm.name] = {key for run in runs for key in run.unused_keys} - used[arm.name]
             identities[arm.name] = digest(sorted(run.effect for run in runs))
 

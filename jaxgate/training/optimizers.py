@@ -39,8 +39,9 @@ OPTIMIZER: Slot[optax.GradientTransformation] = Slot(
     },
     supplied=("learning_rate", "spared"),
 )
-_SHORTHANDS = {key: key for key in ("momentum", "nesterov", "weight_decay", "decay_on")}
-_STORED_BY_NAME = ("sgd", "adam", "adamw")  # checkpoints hold their state as optax lays it out
+BUNDLED_KEYS = ("momentum", "nesterov", "weight_decay", "decay_on")  # no other optimizer is given these
+_SHORTHANDS = {key: key for key in BUNDLED_KEYS}
+_KEEP_NESTED_STATE = ("sgd", "adam", "adamw")  # as stored checkpoints have it
 
 
 class RatedOptimizer(Protocol):
@@ -117,7 +118,7 @@ class OptimizerRecipe:
     ) -> optax.GradientTransformation:
         """The optimizer at `rate`. A bundled one does not decay the parameters in `spared`."""
         given: dict[str, object] = {"learning_rate": rate} if accepts(self.factory, "learning_rate") else {}
-        if self.name in _STORED_BY_NAME:
+        if self.name in OPTIMIZER.bundled and accepts(self.factory, "spared"):
             given["spared"] = spared
         return self.factory(**given)
 
@@ -132,7 +133,7 @@ class OptimizerRecipe:
         Raises:
           InputError: if the factory does not give an optimizer that works.
         """
-        if self.name in _STORED_BY_NAME:
+        if self.name in _KEEP_NESTED_STATE:
             return lambda rate: self.make(ScaledSchedule(rate, unit), spared)
 
         def given_the_schedule(rate: ArrayLike) -> optax.GradientTransformation:

@@ -36,7 +36,7 @@ class PreparedRun:
       probes: the measurements to take on the way.
       checkpoint: when to save.
       tensorboard: whether to log to TensorBoard too.
-      changed_keys: the settings that are not at their defaults.
+      given_keys: the settings that the config sets.
       unused_keys: those of them that have no effect.
     """
 
@@ -52,7 +52,7 @@ class PreparedRun:
     probes: RunProbes
     checkpoint: CheckpointConfig
     tensorboard: bool
-    changed_keys: list[str]
+    given_keys: list[str]
     unused_keys: list[str]
 
     @cached_property
@@ -90,9 +90,9 @@ def _check_needs(config: Config, dataset: Dataset) -> None:
         raise InputError(f"data.mix_ratio asks for more than the {len(dataset.foreign)} images of mix_source")
 
 
-def _changed_keys(config: Config) -> list[str]:
-    changed = config.model_dump(exclude_defaults=True, exclude={"description", "seeds"})
-    return [f"{section}.{key}" for section, values in changed.items() for key in values]
+def _given_keys(config: Config) -> list[str]:
+    given = config.model_dump(exclude_unset=True, exclude={"description", "seeds"})
+    return [f"{section}.{key}" for section, values in given.items() for key in values]
 
 
 def _probes(config: Config, program: Program, dataset: Dataset) -> RunProbes:
@@ -137,6 +137,6 @@ def prepare_run(config: Config, dataset: Dataset) -> PreparedRun:
         probes=_probes(config, program, dataset),
         checkpoint=config.checkpoint,
         tensorboard=config.log.tensorboard,
-        changed_keys=_changed_keys(config),
+        given_keys=_given_keys(config),
         unused_keys=resolved.unused_keys,
     )

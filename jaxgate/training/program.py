@@ -175,6 +175,8 @@ def program_for(resolved: ResolvedConfig, train_examples: int) -> Program:
     """A program for the recipe. A recent one is used again if it was made for the same recipe."""
     own_objects = []
     for part in resolved.components:
-        own_objects += [id(value) for value in (part.factory, *part.own_options.values()) if callable(value)]
+        own_objects += [
+            id(value) for value in (part.factory, *part.table_options.values()) if callable(value)
+        ]
     recipe = resolved.recipe
     return _cached_program(_ProgramKey(recipe.identity, train_examples, tuple(own_objects), recipe))

@@ -17,7 +17,7 @@ from jaxgate.data.augment import Augment, BatchAugment, Images, Targets, cutout,
 from jaxgate.errors import InputError
 from jaxgate.models.registry import compute_type, resolve_model
 from jaxgate.training.losses import Loss, cross_entropy
-from jaxgate.training.optimizers import OptimizerRecipe
+from jaxgate.training.optimizers import BUNDLED_KEYS, OptimizerRecipe
 
 AUGMENT: Slot[tuple[Images, Targets]] = Slot("augment", "augment_options", {"mixup": mixup, "cutout": cutout})
 LOSS: Slot[Array] = Slot("loss", "loss_options", {"cross_entropy": cross_entropy})
@@ -176,5 +176,9 @@ def resolve_config(config: Config, preprocessing: Preprocessing) -> ResolvedConf
         score_with_mirror=train.score_with_mirror,
         fast_paths=train.fast_paths,
     )
-    unused_keys = [*model.unused_keys, *optimizer_settings.unused(), *_switched_off(config)]
+    unused_keys = [
+        *model.unused_keys,
+        *optimizer_settings.unused(even_at_default=BUNDLED_KEYS),
+        *_switched_off(config),
+    ]
     return ResolvedConfig(recipe, components, code, unused_keys)

@@ -176,3 +176,40 @@ def scaled_by(factor):
 def test_values_that_an_object_holds_count(make):
     one, same, other = (fingerprint(make(number), "part").identity for number in (2, 2, 3))
     assert one == same != other
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "C = SimpleNamespace(model=SimpleNamespace(k=VALUE))\ndef f(x): return C.model.k",
+        "C = Namespace(k=VALUE)\ndef g(a): return a.k\ndef f(x): return g(C)",
+        "C = Namespace(k=VALUE)\ndef f(x): return dict(**vars(C))",
+        "def f(x, c=Namespace(k=VALUE)): return c.k",
+        "T = optax.scale_by_adam(b1=VALUE / 10)\ndef f(g, s): return T.update(g, s)",
+        "C = {'k': VALUE}\ndef f(x): return C.setdefault('b', 1)",
+        "K = VALUE\ndef f(x):\n    global K\n    return K",
+        "scale = VALUE\ndef f(x):\n    x.scale += 1\n    return scale",
+        "def g(x, k): return k * VALUE\nh = jax.jit(partial(g, k=3))\ndef f(x): return h(x)",
+        "def g(x, k): return k\nf = jax.jit(jax.jit(partial(g, k=VALUE)))",
+        "class f(nn.Module):\n    _k = VALUE\n    def __call__(self, x): return self._k",
+        "class P(NamedTuple):\n    a: int\n    def m(self): return VALUE\nC = P(1)\ndef f(x): return C.m()",
+        "class P:\n    __slots__ = ('k',)\nC = P()\nC.k = VALUE\ndef f(x): return C.k",
+    ],
+)
+def test_values_are_found_in_ordinary_styles_of_code(load, tmp_path, code):
+    imports = (
+        "import jax, optax, flax.linen as nn\nfrom argparse import Namespace\nfrom functools import partial\n"
+        "from types import SimpleNamespace\nfrom typing import NamedTuple\n"
+    )
+    one, same, other = (definitions(load(LAYER, imports + code.replace("VALUE", value)).f) for value in "223")
+    assert not changed_definitions(one, same) and changed_definitions(one, other)
+
+
+def test_a_scripts_other_arguments_and_a_counter_do_not_count(load):
+    code = "from argparse import Namespace\nA = Namespace(k=1, out='a', n=0)\n"
+    code += "def f():\n    A.n += 1\n    return A.k"
+    module = load(LAYER, code)
+    before = definitions(module.f)
+    module.f()
+    module.A.out = "b"
+    assert changed_definitions(before, definitions(module.f)) == []

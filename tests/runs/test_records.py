@@ -37,7 +37,13 @@ def remove(folder, *patterns):
 
 @pytest.mark.parametrize(
     "deleted",
-    [["seeds"], ["seeds/*/*/arrays"], ["seeds", "records"], ["seeds", "results.json", "metrics.jsonl"]],
+    [
+        ["seeds"],
+        ["seeds/*/*/arrays"],
+        ["seeds/*/*/arrays/*"],
+        ["seeds", "records"],
+        ["seeds", "results.json", "metrics.jsonl"],
+    ],
     ids=str,
 )
 def test_a_result_stands_without_its_checkpoints(finished, copy, deleted):

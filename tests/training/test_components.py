@@ -100,6 +100,8 @@ def test_attention_in_a_block_acts_on_the_branch_alone():
     ("changes", "message"),
     [
         ({"model.attention": Scale, "model.attention_options.widht": 2}, "Did you mean 'width'"),
+        ({"model.attention": Scale()}, "takes the class"),
+        ({"optimizer.name": optax.adam(0.1)}, "not its result"),
         ({"model.norm_options.name": "a"}, "cannot be set"),
         ({"model": {"attention": "se", "attention_at": "blocks", "block": BlindBlock}}, "branch_attention"),
         ({"optimizer.name": "lion"}, "package.module:name"),
@@ -140,7 +142,7 @@ def test_a_setting_is_unused_until_a_part_takes_it(key, value, with_effect):
 
 
 def test_train_warns_of_a_setting_with_no_effect(tmp_path, caplog):
-    train(tiny({"optimizer": {"name": "optax:lion", "momentum": 0.5}, "train.epochs": 1}), tmp_path)
+    train(tiny({"optimizer": {"name": "optax:lion", "momentum": 0.9}, "train.epochs": 1}), tmp_path)
     assert "optimizer.momentum has no effect" in caplog.text
 
 
