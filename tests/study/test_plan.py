@@ -97,7 +97,7 @@ def test_a_dry_run_times_a_real_step():
 @pytest.mark.parametrize("name", STUDIES)
 def test_every_bundled_study_passes_a_dry_run(cli, name, tmp_path, given_times):
     shallow = "sweep.model.name=['resnet8']" if name == "quotient_alpha" else "model.name=resnet8"
-    offline = "data.source=digits", "data.mix_source=digits"
+    offline = ["data.source=digits", *["data.mix_source=digits"] * (name == "iebn_mixed_data")]
     output = cli("study", name, shallow, *offline, "--dry-run", "--out", tmp_path / "out")
     assert f"All {len(load_study(name, [shallow]).arms)} arms can run" in output and " MB" in output
     assert "Warning" not in output
