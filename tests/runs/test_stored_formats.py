@@ -25,9 +25,9 @@ def stored(request, tmp_path):
 def test_a_stored_study_reports_and_scores_as_it_did(stored, cli):
     folder, before = stored
     (comparison,) = write_report(folder)["comparisons"]
-    assert {key: comparison[key] for key in before["comparisons"][0]} == pytest.approx(
-        before["comparisons"][0]
-    )
+    for key, value in before["comparisons"][0].items():
+        expected = list(map(pytest.approx, value)) if key == "intervals" else pytest.approx(value)
+        assert comparison[key] == expected, key
     arm = before["arms"][1]
     (scored,) = cli("eval", folder / arm["run"], "--seed", 1, "--json", as_json=True)["seeds"]
     assert scored["test_loss"] == pytest.approx(arm["seeds"][1]["test_loss"], 1e-4)
