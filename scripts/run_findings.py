@@ -23,7 +23,7 @@ SECONDS_BETWEEN_COPIES = 60
 
 
 def copy_small_records(source: Path, target: Path, data: Path) -> None:
-    """Copies a study's records, with the data named as anyone can get it."""
+    """Copies a study's records, with the data set's public name in place of its path."""
 
     def destination(file: Path) -> Path:
         copy = target / file.relative_to(source)
@@ -41,8 +41,7 @@ def copy_small_records(source: Path, target: Path, data: Path) -> None:
 def run_study(name: str, data: Path, work: Path, overrides: list[str]) -> int:
     """Runs one study from the copy of jaxgate in `work`, and returns its exit status."""
     kept, out = FINDINGS / name, work / "studies" / name
-    if not out.exists():
-        shutil.copytree(kept, out)
+    shutil.copytree(kept, out, dirs_exist_ok=True)  # another machine may have added to the records
     study = f"findings/{name}/study.toml"
     (work / study).parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(kept / "study.toml", work / study)
@@ -67,7 +66,7 @@ def run_study(name: str, data: Path, work: Path, overrides: list[str]) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="CIFAR-10, in the same format on every machine")
+    parser.add_argument("data", type=Path, help="CIFAR-10 as PNG class folders; see docs/findings.md")
     parser.add_argument("work", type=Path, help="a folder for the checkpoints, outside the repository")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as workers=2")
     arguments = parser.parse_args()

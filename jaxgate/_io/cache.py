@@ -1,6 +1,7 @@
 """The cache's size limit. Everything in the cache can be made again."""
 
 import os
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -12,6 +13,8 @@ from jaxgate.errors import InputError
 
 DEFAULT_GIGABYTES = 20.0
 _SECTIONS = ("arrays", "compiled", "kernels", "unpacked")
+# Every entry has a hash in its name. Anything else is not jaxgate's to remove.
+_HASH = re.compile("[0-9a-f]{32}")
 # A run that streams goes on reading an unpacked archive. The other entries can go once they are open.
 _SECONDS_THAT_AN_ARCHIVE_IS_SPARED = 7 * 24 * 3600
 
@@ -44,20 +47,24 @@ def _describe(path: Path) -> _Entry:
     return _Entry(max(status.st_atime, status.st_mtime), status.st_size, path)
 
 
+def _may_be_in_use(path: Path) -> bool:
+    """Such an entry does not count towards the limit, or a large one would push out all the others."""
+    is_recent = time.time() - path.stat().st_mtime < _SECONDS_THAT_AN_ARCHIVE_IS_SPARED
+    return is_recent and path.parent.name == "unpacked"
+
+
 def prune_cache() -> None:
     """Removes the entries that have gone unused for longest, until the cache is within its limit."""
     entries = []
     for section in _SECTIONS:
         for path in (cache_folder() / section).glob("*"):
             with suppress(OSError):  # another process has removed it
-                entries.append(_describe(path))
+                if _HASH.search(path.name) and not _may_be_in_use(path):
+                    entries.append(_describe(path))
     excess = sum(entry.size for entry in entries) - _limit_in_bytes()
     for entry in sorted(entries):
         if excess <= 0:
             return
-        is_recent = time.time() - entry.last_used < _SECONDS_THAT_AN_ARCHIVE_IS_SPARED
-        if is_recent and entry.path.parent.name == "unpacked":
-            continue
         with suppress(OSError):
             if entry.path.is_dir():
                 # Renamed first, so that a kill cannot leave half an entry under its own name.

@@ -1,4 +1,4 @@
-"""Runs a function with the fastest forms that its platform has."""
+"""Runs a function with the fastest forms that its platform has. `switch.py` says what the forms are."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -30,6 +30,7 @@ def call_with_fast_forms(
     with_cpp = fast_paths(native=True)(function)
     if for_cpu:
         return with_cpp(argument)
+    # The C++ kernels load only where the default device is a CPU. The other branch serves `jax.export`.
     return lax.platform_dependent(argument, cpu=with_cpp, default=fast_paths(False)(function))
 
 

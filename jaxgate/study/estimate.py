@@ -69,7 +69,8 @@ class Estimate:
         if self.flops_per_second:
             lines[0] += (
                 f" From scratch: about {_duration(self.seconds)}, of which {self.compiling_share:.0%} is "
-                "compilation. One arm was compiled and timed, and the others are scaled from it."
+                "compilation. Any workers share the times in the table. One arm was compiled and timed, and "
+                "the others are scaled from it."
             )
         if self.has_rounds:
             lines.append("That covers tuning before any widening, and the first round of seeds.")
@@ -86,7 +87,7 @@ def _duration(seconds: float) -> str:
 
 
 def _describe(spread: float, forecast: Forecast) -> str:
-    settles = f"settles {forecast.chance_settled:.0%} of the time"
+    settles = f"reaches a verdict {forecast.chance_settled:.0%} of the time"
     if forecast.chance_settled >= 0.8:
         return f"  {spread:g}: their comparison probably takes {forecast.seeds} seeds, and {settles}."
     needed = f"max_seeds={forecast.seeds_needed} or more" if forecast.seeds_needed else "a wider margin"

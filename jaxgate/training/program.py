@@ -144,9 +144,9 @@ class Program:
 
         def accumulate(carry: Carry, batch: Batch) -> Carry:
             state, totals = carry
-            if "mirrored" in batch:
+            if "mirrored" in batch:  # the feed marks these images under data.alternate_flips
                 mirrored, images = batch["mirrored"][:, None, None, None], batch["image"]
-                batch = {"image": jnp.where(mirrored, images[:, :, ::-1], images), "label": batch["label"]}
+                batch = {**batch, "image": jnp.where(mirrored, images[:, :, ::-1], images)}
             state, metrics = train_step(state, batch)
             loss = totals["loss"] + metrics["loss"]
             return state, Totals(

@@ -69,7 +69,7 @@ def _time(action: Callable[[], object]) -> Time:
 
 @contextmanager
 def _cache_left_as_it_is() -> Iterator[None]:
-    """The study that follows then compiles just what was timed."""
+    """Stops writes to the compilation cache, so the study that follows compiles just what was timed."""
     setting = "jax_persistent_cache_min_compile_time_secs"
     before = getattr(jax.config, setting)
     jax.config.update(setting, float("inf"))
