@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from hashlib import sha256
 from pathlib import Path
 
@@ -50,6 +51,11 @@ def cache_folder() -> Path:
 def digest(value: Json) -> str:
     """The SHA-256 of a value that JSON can hold, whatever the order of its keys."""
     return sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def timestamp() -> str:
+    """The present moment as records hold it: ISO 8601 in UTC, to the second."""
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def file_name(text: str) -> str:

@@ -1,11 +1,10 @@
 """What a run remembers of the user's code: its fingerprint, a copy of its source, and accepted changes."""
 
 import logging
-from datetime import UTC, datetime
 
 from etils import epath
 
-from jaxgate._io.storage import digest, file_name, write_if_changed
+from jaxgate._io.storage import digest, file_name, timestamp, write_if_changed
 from jaxgate.config.components import Code
 from jaxgate.config.fingerprint import changed_definitions
 from jaxgate.errors import InputError
@@ -86,9 +85,10 @@ def record_code(folder: epath.Path, stored: CodeRecord, code: Code, seeds_begun:
         return CodeRecord(code=stored["code"], sources=earlier_sources, code_changes=accepted)
     if changed and seeds_begun:
         log.warning("Warning: %s. %s goes on, with that on its record", describe_changes(changed), folder)
-        date = datetime.now(UTC).isoformat(timespec="seconds")
         accepted.append(
-            CodeChange(date=date, changed=changed, seeds_before=seeds_begun, earlier_sources=earlier_sources)
+            CodeChange(
+                date=timestamp(), changed=changed, seeds_before=seeds_begun, earlier_sources=earlier_sources
+            )
         )
     definitions = {key: part.definitions for key, part in code.items()}
     return CodeRecord(code=definitions, sources=_copy_sources(folder, code), code_changes=accepted)

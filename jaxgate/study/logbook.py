@@ -1,10 +1,16 @@
 """Keeps a study's record: its protocol from before any result, its arms, and a log of each look."""
 
-from datetime import UTC, datetime
-
 from etils import epath
 
-from jaxgate._io.storage import FORMAT, Damaged, find_files, json_text, refuse_to_overwrite, write_if_changed
+from jaxgate._io.storage import (
+    FORMAT,
+    Damaged,
+    find_files,
+    json_text,
+    refuse_to_overwrite,
+    timestamp,
+    write_if_changed,
+)
 from jaxgate.errors import InputError
 from jaxgate.report import differences_between, judge_record
 from jaxgate.runs.studies import (
@@ -22,10 +28,6 @@ from jaxgate.study.plan import Plan, load_study
 _FILES_OF_OTHERS = ("run.json", "results.json", "report.html", "config.json", "arms")
 _RECORD_LOST = "the study's earlier record was lost"
 _SCORES_REPLACED = "trials were run again after a look, and gave another verdict"
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def _has_test_scores(folder: epath.Path) -> bool:
@@ -101,7 +103,7 @@ class Logbook:
         self._arm_order = [arm.name for arm in plan.arms]
         registrations = _registrations_that_bind(folder, self._earlier)
         if not registrations or differences_between(registrations[-1]["protocol"], plan.protocol):
-            registrations.append(Registration(date=_now(), protocol=plan.protocol, looks=[]))
+            registrations.append(Registration(date=timestamp(), protocol=plan.protocol, looks=[]))
         self.record = StudyRecord(
             format=FORMAT,
             name=plan.name,
@@ -136,7 +138,7 @@ class Logbook:
         looks = self.record["registrations"][-1]["looks"]
         logged = [look for look in looks if look["seeds"] == seeds]
         if not logged:
-            looks.append(Look(date=_now(), seeds=seeds, verdicts=verdicts))
+            looks.append(Look(date=timestamp(), seeds=seeds, verdicts=verdicts))
         elif (
             _words(logged[0]["verdicts"]) != _words(verdicts)
             and _SCORES_REPLACED not in self.record["doubts"]

@@ -5,8 +5,8 @@ from typing import Protocol
 import optax
 from jaxtyping import Array, Float
 
-Logits = Float[Array, "batch classes"]
-Targets = Float[Array, "batch classes"]
+from jaxgate.data.augment import Targets
+from jaxgate.models.backbone import Logits
 
 
 class Loss(Protocol):

@@ -14,11 +14,11 @@ from jaxtyping import Array, Bool, Int, Key
 
 from jaxgate._kernels.dispatch import call_with_fast_forms
 from jaxgate._types import PyTree, Variables
-from jaxgate.data.augment import BatchAugment
+from jaxgate.data.augment import BatchAugment, Targets
 from jaxgate.layers.moments import at_least_float32
-from jaxgate.models import Backbone
+from jaxgate.models.backbone import Backbone, Logits
 from jaxgate.runs.scoring import Batch
-from jaxgate.training.losses import Logits, Loss, Targets, cross_entropy
+from jaxgate.training.losses import Loss, cross_entropy
 from jaxgate.training.optimizers import Optimizer, at_rate
 from jaxgate.training.state import TrainState, seed_key
 

@@ -3,13 +3,12 @@
 import re
 from copy import deepcopy
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import cast
 
 from etils import epath
 
 from jaxgate._io.locking import sole_writer
-from jaxgate._io.storage import FORMAT, Location, as_path, write_json
+from jaxgate._io.storage import FORMAT, Location, as_path, refuse_to_overwrite, timestamp, write_json
 from jaxgate.errors import InputError
 from jaxgate.report.from_file.design import Design, make_arms, make_protocol
 from jaxgate.report.from_file.score_file import ScoreFile
@@ -39,9 +38,7 @@ def _earlier_study(folder: epath.Path) -> _FileStudy | None:
         if study["scored_by"] != "file":
             raise InputError(f"{folder} holds a study that jaxgate ran itself; choose another --out")
         return cast(_FileStudy, study)
-    for name in (*REPORT_FILES, *_FROM_OTHER_COMMANDS):
-        if (folder / name).exists():
-            raise InputError(f"{folder} already holds {name} from something else; choose another --out")
+    refuse_to_overwrite(folder, (*REPORT_FILES, *_FROM_OTHER_COMMANDS))
     return None
 
 
@@ -82,7 +79,7 @@ def _direction_warnings(protocol: Protocol) -> list[str]:
 
 def _log_look(folder: epath.Path, study: _FileStudy) -> None:
     """Registers the protocol if it is new, logs the verdicts if they are, and says if the study is over."""
-    now = datetime.now(UTC).isoformat(timespec="seconds")
+    now = timestamp()
     protocol, registrations = study["protocol"], study["registrations"]
     if not registrations or registrations[-1]["protocol"] != protocol:
         registrations.append(Registration(date=now, protocol=protocol, looks=[]))
