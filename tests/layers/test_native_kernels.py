@@ -70,6 +70,7 @@ LENGTHS = st.integers(1, 19)
 @given(st.integers(1, 9), LENGTHS, LENGTHS, *[st.integers(1, 40)] * 2, st.integers(1, 7), st.integers(1, 3))
 @example(70, 17, 17, 3, 5, 3, 1)  # more chunks than tasks
 @example(2, 3, 3, 90, 150, 1, 2)  # channels shared among tasks, and pixels that no tap reaches
+@example(2, 5, 5, 40, 40, 3, 2)  # a pair of panels and a part of a third, in each of four passes
 def test_any_convolution(batch, height, width, channels, features, size, stride):
     assert_convolves(batch, height, width, channels, features, size, stride)
 
@@ -77,6 +78,7 @@ def test_any_convolution(batch, height, width, channels, features, size, stride)
 @settings(max_examples=15)
 @given(st.integers(48, 60), *[st.integers(2, 9)] * 2, *[st.sampled_from([16, 32, 80])] * 2)
 @example(13, 33, 31, 16, 16)  # more runs of tiles than tasks
+@example(48, 3, 3, 48, 48)  # a pair of panels and one left over
 def test_winograd_convolution(batch, height, width, channels, features):
     assert_convolves(batch, height, width, channels, features, 3, 1)
 

@@ -66,12 +66,18 @@ inline ffi::Error run_passes(ffi::ThreadPool& pool, const Padded& input, const I
   return share_out(pool, chunks, chunks, packed.size(), [&](Index index, Share, Share mine) {
     Index first = index * chunk, count = std::min(chunk, output.count - first);
     const float* padded = input.copy(first, count);
-    for (Index i = mine.begin; i < mine.end; ++i) {
+    for (Index i = mine.begin; i < mine.end;) {
       const Pass& pass = passes[i / panels];
-      Index channel = i % panels * kWidth, pixels = pass.windows.size() / chunk * count;
-      multiply({padded, pass.windows.data(), pass.taps.data(), pixels, Index(pass.taps.size())},
-               packed[i].data(),
-               {output.data + output.at(first) + channel, pass.outputs.data(), output.channels - channel});
+      Index panel = i % panels, pixels = pass.windows.size() / chunk * count;
+      Index together = std::min({kTilePanels, mine.end - i, panels - panel});  // all of one pass
+      Matrix left{padded, pass.windows.data(), pass.taps.data(), pixels, Index(pass.taps.size())};
+      multiply_together(left, together, [&](Index n) {
+        Index channel = (panel + n) * kWidth;
+        return Product{
+            packed[i + n].data(),
+            {output.data + output.at(first) + channel, pass.outputs.data(), output.channels - channel}};
+      });
+      i += together;
     }
   });
 }
@@ -133,15 +139,18 @@ inline ffi::Error kernel_gradient(ffi::ThreadPool& pool, Images x, Images y, flo
   auto add_chunk = [&](Index slice, Index first, Share my_panels) {
     Index count = std::min(chunk, y.count - first);
     const float* padded = input.copy(first, count);
-    Panel grads[kPixelsPerChunk];
+    Panel grads[kTilePanels][kPixelsPerChunk];
     for (Index start = 0; start < count * y.pixels(); start += kPixelsPerChunk) {
       Index pixels = std::min(kPixelsPerChunk, count * y.pixels() - start);
-      for (Index panel = my_panels.begin; panel < my_panels.end; ++panel) {
-        const float* grad = y.data + y.at(first) + start * y.channels + panel * kWidth;
-        for (Index i = 0; i < pixels; ++i)
-          grads[i] = Panel::load(grad + i * y.channels, y.channels - panel * kWidth);
-        multiply({padded, pass.taps.data(), pass.windows.data() + start, taps, pixels}, grads,
-                 {floats(sums.of(slice, panel)), panel_rows.data(), kWidth, true});
+      Matrix left{padded, pass.taps.data(), pass.windows.data() + start, taps, pixels};
+      for (Index panel = my_panels.begin; panel < my_panels.end; panel += kTilePanels) {
+        multiply_together(left, std::min(kTilePanels, my_panels.end - panel), [&](Index n) {
+          Index channel = (panel + n) * kWidth;
+          const float* grad = y.data + y.at(first) + start * y.channels + channel;
+          for (Index i = 0; i < pixels; ++i)
+            grads[n][i] = Panel::load(grad + i * y.channels, y.channels - channel);
+          return Product{grads[n], {floats(sums.of(slice, panel + n)), panel_rows.data(), kWidth, true}};
+        });
       }
     }
   };

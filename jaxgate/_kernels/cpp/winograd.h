@@ -104,7 +104,7 @@ struct Patches {
   }
 };
 
-struct OutputSide;  // names the scratch memory for one panel of transformed outputs
+struct OutputSide;  // names the scratch memory for the transformed outputs of the panels in hand
 
 // Where weight (row, column, input channel, output channel) lies. The input gradient reads them flipped.
 struct Weights {
@@ -129,31 +129,37 @@ inline ffi::Error convolve(ffi::ThreadPool& pool, Images x, Images y, Weights we
   Patches patches(x, run);
   Index tiles = count_tiles(y), runs = ceil_div(tiles, run);
   Offsets product_rows = strided(run, (kPoints + 1) * kWidth);
-  return share_out(
-      pool, std::min(runs, 4 * kTasks), runs, y.panels(), [&](Index, Share my_runs, Share my_panels) {
-        Panel* products = scratch<OutputSide>(run * (kPoints + 1));
-        Floats discarded(y.channels);
-        for (Index first = my_runs.begin * run; first < my_runs.end * run; first += run) {
-          Index count = std::min(run, tiles - first);
-          const float* points = patches.compute(first, count);
-          for (Index panel = my_panels.begin; panel < my_panels.end; ++panel) {
-            for (Index point = 0; point < kPoints; ++point) {
-              if (panel == my_panels.begin)
-                prefetch(x, first + run, run, point), prefetch(y, first + run, run, point);
-              multiply({points + point * x.channels, patches.tiles.data(), patches.channels.data(), count,
-                        x.channels},
-                       packed[panel].data() + point * x.channels,
-                       {floats(products + point), product_rows.data()});
-            }
-            for_each_tile<2>(y, first, count, discarded.data(), [&](Index tile, auto pixel) ALWAYS {
-              const Panel* source = products + tile * (kPoints + 1);
-              transform<4, 2, a_transposed>([&](int i, int j) ALWAYS { return source[4 * i + j]; },
-                                            [&](int i, int j, Panel v)
-                                                ALWAYS { v.store(pixel(i, j) + panel * kWidth); });
-            });
-          }
+  const Index panel_pitch = run * (kPoints + 1);
+  auto convolve_runs = [&](Index, Share my_runs, Share my_panels) {
+    Panel* products = scratch<OutputSide>(kTilePanels * panel_pitch);
+    Floats discarded(y.channels);
+    for (Index first = my_runs.begin * run; first < my_runs.end * run; first += run) {
+      Index count = std::min(run, tiles - first);
+      const float* points = patches.compute(first, count);
+      for (Index panel = my_panels.begin; panel < my_panels.end; panel += kTilePanels) {
+        Index together = std::min(kTilePanels, my_panels.end - panel);
+        for (Index point = 0; point < kPoints; ++point) {
+          if (panel == my_panels.begin)
+            prefetch(x, first + run, run, point), prefetch(y, first + run, run, point);
+          Matrix left{points + point * x.channels, patches.tiles.data(), patches.channels.data(), count,
+                      x.channels};
+          multiply_together(left, together, [&](Index n) {
+            return Product{packed[panel + n].data() + point * x.channels,
+                           {floats(products + n * panel_pitch + point), product_rows.data()}};
+          });
         }
-      });
+        for (Index n = 0; n < together; ++n) {
+          for_each_tile<2>(y, first, count, discarded.data(), [&](Index tile, auto pixel) ALWAYS {
+            const Panel* source = products + n * panel_pitch + tile * (kPoints + 1);
+            transform<4, 2, a_transposed>([&](int i, int j) ALWAYS { return source[4 * i + j]; },
+                                          [&](int i, int j, Panel v)
+                                              ALWAYS { v.store(pixel(i, j) + (panel + n) * kWidth); });
+          });
+        }
+      }
+    }
+  };
+  return share_out(pool, std::min(runs, 4 * kTasks), runs, y.panels(), convolve_runs);
 }
 
 inline ffi::Error value(ffi::ThreadPool& pool, Images x, Images y, const float* kernel) {
@@ -167,30 +173,38 @@ inline ffi::Error input_gradient(ffi::ThreadPool& pool, Images x, Images y, cons
 
 // G^T [the sum over tiles of (B^T d B) * (A dy A^T)] G
 inline ffi::Error kernel_gradient(ffi::ThreadPool& pool, Images x, Images y, float* kernel) {
-  constexpr Index kRun = 48;
+  constexpr Index kRun = 48, kPointPitch = kRun + 1, kPanelPitch = kPoints * kPointPitch;
   Patches patches(x, kRun);
   Index tiles = count_tiles(y), runs = ceil_div(tiles, kRun), panels = y.panels();
   Offsets sum_rows = strided(x.channels, kWidth);
   Floats zeros(y.channels);
   SlicedSums sums(runs, kPoints * x.channels, y.channels);
   auto add_runs = [&](Index slice, Share my_runs, Share my_panels) {
-    Panel* grads = scratch<OutputSide>(kPoints * (kRun + 1));
+    Panel* grads = scratch<OutputSide>(kTilePanels * kPanelPitch);
     for (Index first = my_runs.begin * kRun; first < my_runs.end * kRun; first += kRun) {
       Index count = std::min(kRun, tiles - first);
       const float* points = patches.compute(first, count);
-      for (Index panel = my_panels.begin; panel < my_panels.end; ++panel) {
-        for_each_tile<2>(y, first, count, zeros.data(), [&](Index tile, auto pixel) ALWAYS {
-          transform<2, 4, a>([&](int i, int j) ALWAYS { return Panel::load(pixel(i, j) + panel * kWidth); },
-                             [&](int i, int j, Panel v)
-                                 ALWAYS { grads[(4 * i + j) * (kRun + 1) + tile] = v; });
-        });
-        Panel* sum = sums.of(slice, panel);
+      for (Index panel = my_panels.begin; panel < my_panels.end; panel += kTilePanels) {
+        Index together = std::min(kTilePanels, my_panels.end - panel);
+        Panel* sum[kTilePanels];
+        for (Index n = 0; n < together; ++n) {
+          sum[n] = sums.of(slice, panel + n);
+          for_each_tile<2>(y, first, count, zeros.data(), [&](Index tile, auto pixel) ALWAYS {
+            Panel* target = grads + n * kPanelPitch + tile;
+            transform<2, 4, a>([&](int i, int j)
+                                   ALWAYS { return Panel::load(pixel(i, j) + (panel + n) * kWidth); },
+                               [&](int i, int j, Panel v) ALWAYS { target[(4 * i + j) * kPointPitch] = v; });
+          });
+        }
         for (Index point = 0; point < kPoints; ++point) {
           if (panel == my_panels.begin)
             prefetch(x, first + kRun, kRun, point), prefetch(y, first + kRun, kRun, point);
-          multiply(
-              {points + point * x.channels, patches.channels.data(), patches.tiles.data(), x.channels, count},
-              grads + point * (kRun + 1), {floats(&sum[point * x.channels]), sum_rows.data(), kWidth, true});
+          Matrix left{points + point * x.channels, patches.channels.data(), patches.tiles.data(), x.channels,
+                      count};
+          multiply_together(left, together, [&](Index n) {
+            return Product{grads + n * kPanelPitch + point * kPointPitch,
+                           {floats(sum[n] + point * x.channels), sum_rows.data(), kWidth, true}};
+          });
         }
       }
     }
