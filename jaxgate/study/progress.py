@@ -42,6 +42,7 @@ class StudyProgress:
         self._run_here = 0.0  # trials that this command has run
         self._under_way = 0.0  # the part of the present run that is done, in trials
         self._started: float | None = None
+        self._pace: float | None = None  # seconds for a trial's steps alone, as the trainer has timed them
         self._last_shown = time.monotonic()
         self._live: Live | None = None
         self._notebook_cell = None
@@ -89,9 +90,9 @@ class StudyProgress:
             self._said.add(text)
             errors.print(text)
 
-    def note_part(self, trials_done: float) -> None:
-        """Counts the part of the present run that is done."""
-        self._under_way = trials_done
+    def note_part(self, trials_done: float, seconds_per_trial: float) -> None:
+        """Counts the part of the present run that is done, and notes its pace."""
+        self._under_way, self._pace = trials_done, seconds_per_trial
         self._show()
 
     def looked(self, verdicts: list[LoggedVerdict], trials_left: int) -> None:
@@ -104,11 +105,17 @@ class StudyProgress:
             return f"{self._name}: {self._stage}"
         at_most = "at most " if self._may_end_early and self._left else ""
         line = f"{self._name}: {self._stage}. {self._done} trials done, {at_most}{self._left} left"
-        progress = self._run_here + self._under_way
-        if self._started is not None and progress and self._left:
-            seconds = (time.monotonic() - self._started) / progress * (self._left - self._under_way)
+        seconds_per_trial = self._seconds_per_trial()
+        if seconds_per_trial is not None and self._left:
+            seconds = seconds_per_trial * (self._left - self._under_way)
             line += f", about {timedelta(seconds=round(seconds))} to go"
         return line
+
+    def _seconds_per_trial(self) -> float | None:
+        # Until a run has ended, the clock would charge all of the start-up to its first few steps.
+        if self._started is None or not self._run_here:
+            return self._pace
+        return (time.monotonic() - self._started) / (self._run_here + self._under_way)
 
     def _describe(self, row: LoggedVerdict) -> str:
         line = f"  {row['candidate']} against {row['reference']}: {row['verdict']} after {row['seeds']} seeds"
@@ -151,7 +158,8 @@ class RunWatcher:
         self._progress.say_once(description)
 
     def stepped(self, steps_left: int, seconds_per_step: float) -> None:
-        self._progress.note_part(self._trials - steps_left / self._steps_per_trial)
+        trials_done = self._trials - steps_left / self._steps_per_trial
+        self._progress.note_part(trials_done, seconds_per_trial=seconds_per_step * self._steps_per_trial)
 
     def epoch_done(self, epoch: Epoch) -> None:
         """The study's display shows no epochs."""
