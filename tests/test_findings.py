@@ -1,10 +1,38 @@
 import json
+import shutil
 
 import pytest
 
 from jaxgate.study import load_study, run_study, write_report
 from scripts.run_findings import FINDINGS, IN_ORDER, copy_small_records
 from tests.helpers import TINY, pixels, write_folders
+
+PAGE = FINDINGS.parent / "docs" / "findings.md"
+WITH_FINAL_SEEDS = [name for name in IN_ORDER if any(FINDINGS.glob(f"{name}/arms/*/final-*/records/*.npz"))]
+
+
+def arm_row(arm):
+    rate = arm["chosen"]["optimizer.learning_rate"]
+    mean, spread = (f"{100 * arm[key]:.2f}" for key in ("mean", "spread"))
+    return f"| `{arm['name']}` | {mean} | {spread} | {arm['seeds_run']} | {rate} |"
+
+
+def comparison_row(comparison):
+    mean, low, high = (f"{100 * comparison[key]:+.2f}" for key in ("mean", "low", "high"))
+    verdict = comparison["verdict"].capitalize() + ("" if comparison["finished"] else " so far")
+    pair = f"`{comparison['candidate']}` against `{comparison['reference']}`"
+    return f"| {pair} | {comparison['seeds']} | {mean} ({low} to {high}) | {verdict} |"
+
+
+@pytest.mark.parametrize("name", WITH_FINAL_SEEDS)
+def test_the_page_agrees_with_the_report_that_the_records_give(name, cli, tmp_path):
+    study = shutil.copytree(FINDINGS / name, tmp_path / name)
+    cli("report", study)
+    results = json.loads((study / "results.json").read_text())
+    rows = [*map(arm_row, results["arms"]), *map(comparison_row, results["comparisons"])]
+    page = PAGE.read_text(encoding="utf-8")
+    assert [row for row in rows if row not in page] == []
+    assert not results["exploratory"]
 
 
 @pytest.mark.parametrize("name", IN_ORDER)
