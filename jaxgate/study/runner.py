@@ -156,7 +156,7 @@ def run_study(
       progress: whether to show the trials done, the time left, and each comparison so far.
 
     Returns:
-      The content of results.json: "comparisons", "arms", "warnings", "exploratory" and more.
+      The content of results.json, which has "comparisons", "arms", "warnings", "exploratory" and more.
 
     Raises:
       InputError: for a bad study, or a folder that holds other results. No file has then been changed.

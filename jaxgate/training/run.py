@@ -49,7 +49,7 @@ def train(
         change is noted in the run's record.
 
     Returns:
-      The content of results.json: "parameters", and under "seeds" the scores of each seed.
+      The content of results.json, which has "parameters", and under "seeds" the scores of each seed.
 
     Raises:
       InputError: for a bad config, or a folder that holds another run. No file has then been changed.

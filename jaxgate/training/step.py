@@ -123,8 +123,8 @@ def make_train_step(
       for_cpu: promises that the step will run on a CPU, which saves tracing it for other devices too.
 
     Returns:
-      `step(state, {"image": ..., "label": ...}) -> (state, {"loss": ..., "accuracy": ...})`. An example
-      whose label is -1 counts for nothing.
+      `step(state, batch)`, which returns the next state and the metrics "loss" and "accuracy". The batch is
+        a dict with an "image" and a "label" array. An example whose label is -1 counts for nothing.
 
     >>> from jaxgate import create_model
     >>> from jaxgate.training import init_state
