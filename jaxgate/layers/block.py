@@ -73,7 +73,7 @@ class ResidualBlock(nn.Module):
       output_activation: follows the sum or the product.
       combine: "add" or "multiply" the shortcut and the branch.
       norm: makes the branch's norm layers. The default is batch norm with momentum 0.9.
-      shortcut_norm: makes a projecting shortcut's norm layer, with the same default.
+      shortcut_norm: makes a projecting shortcut's norm layer. The default is `norm`.
       axis_name: the mapped axis over which the default norm shares its statistics.
       kernel_init: the initializer of every convolution.
       dtype: the type to compute in. Parameters stay float32.
