@@ -16,7 +16,7 @@ from pathlib import Path
 import jaxgate
 
 FINDINGS = Path(__file__).parents[1] / "findings"
-IN_ORDER = ("iebn", "quotient", "attention")
+IN_ORDER = ("iebn", "quotient", "cbam", "attention")
 DESCRIPTIONS = ("study.json", "config.json", "arms/**/run.json")
 RESULTS = ("arms/**/records/[0-9]*.json", "arms/**/records/*.predictions.npz")
 SECONDS_BETWEEN_COPIES = 60
