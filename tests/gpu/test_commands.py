@@ -1,0 +1,66 @@
+"""Whole commands on a real GPU, each in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+
+import chex
+import pytest
+
+from scripts.check_kills import SETTINGS, check_kills, outcome_of
+
+
+def jaxgate(*arguments, status=0, **variables):
+    command = [sys.executable, "-m", "jaxgate", *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def test_the_doctor_finds_nothing_wrong(tmp_path, record_property):
+    report = jaxgate("doctor", "--json", "--out", tmp_path).stdout
+    record_property("report", report)
+    assert "GPU device" in report
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("model.norm=iebn", "model.attention=cbam", "optimizer.name=muon", "optimizer.learning_rate=0.02"),
+        ("model.attention=self", "train.dtype=bfloat16", "seeds=2", "mesh.seeds_per_device=2"),
+    ],
+)
+def test_deterministic_runs_that_compile_separately_give_the_same_bits(tmp_path, settings):
+    for name in ("first", "second"):
+        arguments = ("digits", *settings, "train.epochs=2", "train.deterministic=true")
+        jaxgate("train", *arguments, "--out", tmp_path / name, JAXGATE_CACHE=str(tmp_path / f"{name}_cache"))
+    (first, first_lines), (second, second_lines) = (outcome_of(tmp_path / n) for n in ("first", "second"))
+    chex.assert_trees_all_equal(first, second)
+    assert first_lines == second_lines
+
+
+def test_a_killed_deterministic_run_resumes_to_the_same_bits(tmp_path):
+    check_kills(tmp_path, kills=2, settings=(*SETTINGS, "train.deterministic=true"))
+
+
+def test_a_run_from_the_gpu_scores_the_same_on_the_cpu(tmp_path, record_property):
+    settings = ("seeds=3", "train.epochs=3", "train.matmul_precision=highest")
+    record_property("output", jaxgate("train", "digits", *settings, "--out", tmp_path).stderr)
+    assert json.loads((tmp_path / "run.json").read_text())["layouts"][0]["platform"] == "gpu"
+    on_gpu = json.loads(jaxgate("eval", tmp_path, "--json").stdout)["seeds"]
+    on_cpu = json.loads(jaxgate("eval", tmp_path, "--json", JAX_PLATFORMS="cpu").stdout)["seeds"]
+    record_property("scores", (on_gpu, on_cpu))
+    assert len(on_gpu) == 3
+    for score, expected in zip(on_gpu, on_cpu, strict=True):
+        assert score["test_accuracy"] == expected["test_accuracy"] > 0.9
+        assert score["test_loss"] == pytest.approx(expected["test_loss"], rel=1e-4)
+
+
+def test_workers_share_a_gpu(tmp_path, record_property, monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)  # the command must see to that itself
+    done = jaxgate("study", "quickstart", "workers=3", "--out", tmp_path)
+    record_property("output", done.stdout + done.stderr)
+    runs = [json.loads(file.read_text()) for file in tmp_path.glob("arms/*/final*/run.json")]
+    assert len(runs) == 7 and {run["layouts"][0]["platform"] for run in runs} == {"gpu"}
+    assert (tmp_path / "report.html").exists()
