@@ -9,11 +9,12 @@ import numpy as np
 
 from benchmarks import workers
 from benchmarks.networks import NETWORKS
+from jaxgate.devices.machine import has_accelerator_plugin
 
 ALL = ("jaxgate", "flax", "torch")
 WITH_FALLBACK = (*ALL, "no C++")
 OTHER_TORCH_MODES = tuple(workers.TORCH_MODES)[1:] if workers.has_bfloat16() else ("torch.compile",)
-GROUPS = {
+CPU_GROUPS = {
     "convolution": {
         "bn": (*ALL, *OTHER_TORCH_MODES, "no C++"),
         "iebn": (*ALL, *OTHER_TORCH_MODES),
@@ -23,6 +24,16 @@ GROUPS = {
     "attention": {"self": WITH_FALLBACK, "mha": WITH_FALLBACK},
     "sweep": {"sweep": ("jaxgate", "flax", "seed per core"), "single": ("jaxgate",)},
 }
+ACCELERATOR_GROUPS = {
+    "convolution": dict.fromkeys(
+        ("bn", "iebn", "quotient"), ("jaxgate", "jaxgate bf16", "flax", *workers.TORCH_MODES)
+    ),
+    "overhead": CPU_GROUPS["overhead"],
+    "attention": dict.fromkeys(("self", "mha"), (*ALL, "jaxgate bf16", "torch bf16")),
+    "sweep": {"sweep": ("jaxgate", "jaxgate vmap", "flax"), "single": ("jaxgate",)},
+}
+ON_ACCELERATOR = has_accelerator_plugin() and os.environ.get("JAX_PLATFORMS") != "cpu"
+GROUPS = ACCELERATOR_GROUPS if ON_ACCELERATOR else CPU_GROUPS
 # Rates on the left are divided by rates on the right, round by round.
 PAIRS = {"overhead": (("bn", "iebn"), ("bn_projection", "quotient")), "sweep": (("sweep", "single"),)}
 
@@ -110,6 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--without", nargs="+", default=[], metavar="CODE", help="rows to leave out, as flax")
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share one GPU
 
@@ -123,7 +135,11 @@ def main() -> None:
         if part in GROUPS:
             # A gap of a few percent shows through the machine's drift only in many short turns.
             turns = (8 * arguments.rounds, 0.1) if part == "overhead" else (arguments.rounds,)
-            print_group(part, time_group(GROUPS[part], weights, *turns), peak_rate, flops)
+            group = {
+                name: tuple(kind for kind in kinds if kind not in arguments.without)
+                for name, kinds in GROUPS[part].items()
+            }
+            print_group(part, time_group(group, weights, *turns), peak_rate, flops)
         elif part == "scaling":
             print_scaling(max(1, arguments.rounds // 5))
         elif part == "streaming":

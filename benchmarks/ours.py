@@ -19,7 +19,7 @@ from jaxgate.training.recipe import resolve_config
 UNCHANGED = Preprocessing(image_shape=(32, 32, 3), mean=(0,), std=(1,), class_names=tuple("0123456789"))
 
 
-def config_for(network: Network) -> Config:
+def config_for(network: Network, bfloat16: bool = False) -> Config:
     model = {
         "norm": "iebn" if network.iebn else "bn",
         "block": "quotient" if network.quotient else "residual",
@@ -27,20 +27,28 @@ def config_for(network: Network) -> Config:
         "shortcut": "conv3x3" if network.projection else "pad",
         "attention": {0: None, 1: "self"}.get(network.heads, "mha"),
     }
-    train = {"batch_size": network.batch_size, "epochs": 1}
+    train = {"batch_size": network.batch_size, "epochs": 1, "dtype": "bfloat16" if bfloat16 else "float32"}
     return load_config(
         {"seeds": network.seeds, "model": model, "train": train, "optimizer.schedule": "constant"}
     )
 
 
-def program_for(network: Network) -> Program:
-    return Program(resolve_config(config_for(network), UNCHANGED).recipe, network.batch_size)
+def program_for(network: Network, bfloat16: bool = False) -> Program:
+    return Program(resolve_config(config_for(network, bfloat16), UNCHANGED).recipe, network.batch_size)
 
 
-def make_step(network: Network, weights: dict[str, Any], images: Any, labels: Any) -> Callable[[], Any]:
+def make_step(
+    network: Network,
+    weights: dict[str, Any],
+    images: Any,
+    labels: Any,
+    bfloat16: bool = False,
+    vmap: bool = False,
+) -> Callable[[], Any]:
     runtime.keep_freed_memory()
-    program = program_for(network)
-    layout = choose_layout(MeshConfig(), network.seeds, network.batch_size)
+    program = program_for(network, bfloat16)
+    mesh = MeshConfig(seeds_per_device=network.seeds if vmap else 1)
+    layout = choose_layout(mesh, network.seeds, network.batch_size)
     state = jax.device_get(
         TrainState.create(from_torch(weights)[1], program.optimizer, rate_scale=LEARNING_RATE)
     )

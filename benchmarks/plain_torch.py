@@ -98,6 +98,13 @@ def initial_weights(network: Network) -> dict[str, Any]:
     return {name: value.numpy() for name, value in ResNet20(network).state_dict().items()}
 
 
+def memory_formats(compiled: bool) -> tuple[torch.memory_format, ...]:
+    """Those worth timing. On a GPU, the compiler chooses the format of the maps itself."""
+    if compiled and torch.cuda.is_available():
+        return (torch.channels_last,)
+    return torch.channels_last, torch.contiguous_format
+
+
 def make_step(
     network: Network,
     weights: dict[str, Any],
@@ -107,6 +114,9 @@ def make_step(
     bfloat16: bool = False,
 ) -> Callable[[], float]:
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":  # as XLA does: time cuDNN's kernels, and multiply in TF32
+        torch.backends.cudnn.benchmark = True
+        torch.set_float32_matmul_precision("high")
     targets = torch.tensor(labels, dtype=torch.long, device=device)
 
     def build(layout: torch.memory_format) -> Callable[[], float]:
@@ -116,7 +126,8 @@ def make_step(
         optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY)
         inputs = torch.tensor(images, device=device).permute(0, 3, 1, 2).contiguous(memory_format=layout)
 
-        forward = torch.compile(model) if compiled else model
+        mode = "reduce-overhead" if device == "cuda" else None  # replays the kernels as a CUDA graph
+        forward = torch.compile(model, mode=mode) if compiled else model
 
         def step() -> Any:
             optimizer.zero_grad()
@@ -136,4 +147,4 @@ def make_step(
             times.append(time.perf_counter() - started)
         return min(times)
 
-    return build(min((torch.channels_last, torch.contiguous_format), key=seconds))
+    return build(min(memory_formats(compiled), key=seconds))

@@ -22,6 +22,8 @@ VARIANTS = {
     "no C++": {"JAXGATE_NATIVE": "0"},
     "seed per core": {"JAX_NUM_CPU_DEVICES": str(math.gcd(os.cpu_count() or 1, NETWORKS["sweep"].seeds))},
 }
+# Ways to run jaxgate on an accelerator, and the keywords of `ours.make_step` for each.
+ACCELERATOR_MODES = {"jaxgate bf16": {"bfloat16": True}, "jaxgate vmap": {"vmap": True}}
 # The ways to run PyTorch, and the keywords of `plain_torch.make_step` for each.
 TORCH_MODES = {
     "torch": {},
@@ -32,7 +34,7 @@ TORCH_MODES = {
 MODULES = (
     {"flax": "plain_flax"}
     | dict.fromkeys(TORCH_MODES, "plain_torch")
-    | dict.fromkeys(("jaxgate", *VARIANTS), "ours")
+    | dict.fromkeys(("jaxgate", *VARIANTS, *ACCELERATOR_MODES), "ours")
 )
 _step: Callable[[], Any]
 
@@ -72,9 +74,13 @@ def prepare(implementation: str, name: str, weights: dict[str, Any]) -> tuple[li
     labels = random.randint(10, size=network.batch_size).astype(np.int32)
     make_step = import_module(f"benchmarks.{MODULES[implementation]}").make_step
     started = time.perf_counter()
-    _step = make_step(network, weights, images, labels, **TORCH_MODES.get(implementation, {}))
-    # torch.compile has compiled by now, once for each memory format that it tried.
-    compiled_in = (time.perf_counter() - started) / 2 if "compile" in implementation else 0.0
+    keywords = (TORCH_MODES | ACCELERATOR_MODES).get(implementation, {})
+    _step = make_step(network, weights, images, labels, **keywords)
+    compiled_in = 0.0
+    if "compile" in implementation:  # it has compiled by now, once for each memory format that it tried
+        from benchmarks.plain_torch import memory_formats
+
+        compiled_in = (time.perf_counter() - started) / len(memory_formats(compiled=True))
     losses, times = [], []
     for _ in range(3):
         started = time.perf_counter()
@@ -107,7 +113,8 @@ def matrix_product_rate() -> float:
     import jax.numpy as jnp
 
     size = 1536 if jax.default_backend() == "cpu" else 8192
-    matrix, product, times = jnp.ones((size, size)), jax.jit(jnp.dot), []
+    matrix = jax.random.normal(jax.random.key(0), (size, size))  # a GPU multiplies constants faster
+    product, times = jax.jit(jnp.dot), []
     for _ in range(6):
         started = time.perf_counter()
         product(matrix, matrix).block_until_ready()
