@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import workers
 from benchmarks.networks import NETWORKS
-from jaxgate.devices.machine import has_accelerator_plugin
+from jaxgate.devices.machine import has_accelerator_plugin, visible_gpus
 
 ALL = ("jaxgate", "flax", "torch")
 WITH_FALLBACK = (*ALL, "no C++")
@@ -121,9 +121,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--without", nargs="+", default=[], metavar="CODE", help="rows to leave out, as flax")
+    rivals = ["flax", *workers.TORCH_MODES, *workers.VARIANTS, *workers.ACCELERATOR_MODES]
+    parser.add_argument("--without", nargs="+", choices=rivals, default=[], help="rows to leave out")
     arguments = parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the processes share one GPU
+    if ON_ACCELERATOR:
+        if gpus := visible_gpus():
+            os.environ["CUDA_VISIBLE_DEVICES"] = gpus[0]  # jaxgate would use them all, and its rivals one
+        times_torch = not set(workers.TORCH_MODES) <= set(arguments.without)
+        if times_torch and not workers.in_new_process(workers.torch_has_a_gpu):
+            parser.error("PyTorch finds no GPU, and would be timed on the CPU; leave it out with --without")
 
     names = [name for part in arguments.only for name in GROUPS.get(part, ["bn"])]
     weights = workers.in_new_process(workers.make_weights, names)

@@ -1,4 +1,4 @@
-"""jaxgate's step, built and laid out as `jaxgate train` does it."""
+"""jaxgate's step, built as `jaxgate train` builds it. Seeds take turns, unless `vmap` is asked for."""
 
 from collections.abc import Callable
 from typing import Any

@@ -59,6 +59,12 @@ def _wait(loss: Any) -> float:
     return float(loss.reshape(-1)[0])
 
 
+def torch_has_a_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
 def make_weights(names: list[str]) -> dict[str, Any]:
     from benchmarks.plain_torch import initial_weights
 

@@ -8,6 +8,7 @@ import sys
 import chex
 import pytest
 
+from jaxgate.study import load_study
 from scripts.check_kills import SETTINGS, check_kills, outcome_of
 
 
@@ -18,9 +19,9 @@ def jaxgate(*arguments, status=0, **variables):
     return done
 
 
-def test_the_doctor_finds_nothing_wrong(tmp_path, record_property):
-    report = jaxgate("doctor", "--json", "--out", tmp_path).stdout
-    record_property("report", report)
+def test_no_check_of_the_doctors_fails(tmp_path):
+    report = jaxgate("doctor", "--out", tmp_path).stdout  # a failed check would give the status 1
+    print(report)
     assert "GPU device" in report
 
 
@@ -44,23 +45,22 @@ def test_a_killed_deterministic_run_resumes_to_the_same_bits(tmp_path):
     check_kills(tmp_path, kills=2, settings=(*SETTINGS, "train.deterministic=true"))
 
 
-def test_a_run_from_the_gpu_scores_the_same_on_the_cpu(tmp_path, record_property):
+def test_a_run_from_the_gpu_scores_the_same_on_the_cpu(tmp_path):
     settings = ("seeds=3", "train.epochs=3", "train.matmul_precision=highest")
-    record_property("output", jaxgate("train", "digits", *settings, "--out", tmp_path).stderr)
+    jaxgate("train", "digits", *settings, "--out", tmp_path)
     assert json.loads((tmp_path / "run.json").read_text())["layouts"][0]["platform"] == "gpu"
     on_gpu = json.loads(jaxgate("eval", tmp_path, "--json").stdout)["seeds"]
     on_cpu = json.loads(jaxgate("eval", tmp_path, "--json", JAX_PLATFORMS="cpu").stdout)["seeds"]
-    record_property("scores", (on_gpu, on_cpu))
     assert len(on_gpu) == 3
     for score, expected in zip(on_gpu, on_cpu, strict=True):
         assert score["test_accuracy"] == expected["test_accuracy"] > 0.9
         assert score["test_loss"] == pytest.approx(expected["test_loss"], rel=1e-4)
 
 
-def test_workers_share_a_gpu(tmp_path, record_property, monkeypatch):
+def test_workers_share_a_gpu(tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)  # the command must see to that itself
-    done = jaxgate("study", "quickstart", "workers=3", "--out", tmp_path)
-    record_property("output", done.stdout + done.stderr)
+    print(jaxgate("study", "quickstart", "workers=3", "--out", tmp_path).stdout)
     runs = [json.loads(file.read_text()) for file in tmp_path.glob("arms/*/final*/run.json")]
-    assert len(runs) == 7 and {run["layouts"][0]["platform"] for run in runs} == {"gpu"}
+    assert len(runs) == len(load_study("quickstart").arms)
+    assert {run["layouts"][0]["platform"] for run in runs} == {"gpu"}
     assert (tmp_path / "report.html").exists()

@@ -42,7 +42,7 @@ def on(platform, run, seeds_per_device=1):
 
 
 def gradients(candidate, states):
-    """One for each state, which take the candidate's lanes."""
+    """Takes one step from all the states side by side, and returns each one's gradient."""
     layout = candidate.layout
     carry = sweep.place([(state, empty_totals()) for state in states], layout)
     stepped, _ = candidate.run.program.step(layout)(carry, candidate.batch())
@@ -50,31 +50,36 @@ def gradients(candidate, states):
     return [jax.tree.map(np.subtract, old.params, new) for old, new in zip(states, after, strict=True)]
 
 
+def of_attention(gradients):
+    """Only the attention layers' parts, which the convolutions' would otherwise outweigh."""
+    return [[layer for name, layer in one.items() if name.startswith("attention")] for one in gradients]
+
+
 @pytest.mark.parametrize("network", NETWORKS)
-def test_the_highest_precision_gives_the_cpus_gradient_with_and_without_vmap(network, record_property):
+def test_the_highest_precision_gives_the_cpus_gradient_with_and_without_vmap(network):
     run = run_of(network, matmul_precision="highest")
     states = run.program.initial_states([0, 1], run.learning_rate)
     expected = [gradients(on("cpu", run), [state])[0] for state in states]
     alone = relative_error(gradients(on("gpu", run), states[:1]), expected[:1])
     vmapped = relative_error(gradients(on("gpu", run, seeds_per_device=2), states), expected)
-    record_property("errors", (alone, vmapped))
+    print(f"relative error: {alone:.1e} alone, and {vmapped:.1e} under vmap")
     assert alone < 1e-4 and vmapped < 1e-4
 
 
-def test_the_default_precision_is_coarser(record_property):
+def test_the_default_precision_is_coarser():
     if float(jax.devices()[0].compute_capability) < 8:
         pytest.skip("TF32 needs Ampere or later")
     run = run_of("bn")
     states = run.program.initial_states([0], run.learning_rate)
     error = relative_error(gradients(on("gpu", run), states), gradients(on("cpu", run), states))
-    record_property("error", error)
+    print(f"relative error: {error:.1e}")
     assert 1e-4 < error < 0.1
 
 
 @pytest.mark.parametrize("seeds_per_device", [1, 2])
 @pytest.mark.parametrize("network", ["self", "mha"])
-def test_half_precision_attention_uses_cudnn(network, seeds_per_device, record_property):
-    """Its gradient is no further from float32's than that of the plain form in half precision."""
+def test_half_precision_attention_uses_cudnn(network, seeds_per_device):
+    """Rounding to half precision moves a gradient a lot, so the plain form shows how much to allow."""
     if float(jax.devices()[0].compute_capability) < 8:
         pytest.skip("the fused kernel needs Ampere or later")
     exact = run_of(network)
@@ -83,17 +88,18 @@ def test_half_precision_attention_uses_cudnn(network, seeds_per_device, record_p
     errors = {}
     for fast in (True, False):
         candidate = on("gpu", run_of(network, dtype="bfloat16", fast_paths=fast), seeds_per_device)
-        text = candidate.run.program.step(candidate.layout).lower(candidate.first_carry(), candidate.batch())
-        assert ("__cudnn$fmha" in text.as_text()) == fast
-        errors[fast] = relative_error(gradients(candidate, states), expected)
-    record_property("errors", errors)
+        lowered = candidate.run.program.step(candidate.layout).lower(
+            candidate.first_carry(), candidate.batch()
+        )
+        assert ("__cudnn$fmha" in lowered.as_text()) == fast
+        errors[fast] = relative_error(of_attention(gradients(candidate, states)), of_attention(expected))
+    print(f"relative error: {errors[True]:.1e} with cuDNN, and {errors[False]:.1e} without")
     assert errors[True] < 2 * errors[False] < 1
 
 
-def test_a_seed_starts_from_the_cpus_weights(record_property):
+def test_a_seed_starts_from_the_cpus_weights():
     program = run_of("iebn").program
     (state,) = program.initial_states([3], 0.1)
     with jax.default_device(jax.devices("cpu")[0]):
         (expected,) = program.initial_states([3], 0.1)
-    record_property("error", error := relative_error(state.params, expected.params))
-    assert error < 1e-6
+    assert relative_error(state.params, expected.params) < 1e-6
