@@ -12,15 +12,16 @@ from jaxgate.study import load_study
 from scripts.check_kills import SETTINGS, check_kills, outcome_of
 
 
-def jaxgate(*arguments, status=0, **variables):
+def jaxgate(*arguments, **variables):
+    """Runs a command that must succeed, with these environment variables added. Returns its output."""
     command = [sys.executable, "-m", "jaxgate", *map(str, arguments)]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=600)
-    assert done.returncode == status, done.stdout + done.stderr
-    return done
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def test_no_check_of_the_doctors_fails(tmp_path):
-    report = jaxgate("doctor", "--out", tmp_path).stdout  # a failed check would give the status 1
+    report = jaxgate("doctor", "--out", tmp_path)  # a failed check would give the status 1
     print(report)
     assert "GPU device" in report
 
@@ -49,8 +50,8 @@ def test_a_run_from_the_gpu_scores_the_same_on_the_cpu(tmp_path):
     settings = ("seeds=3", "train.epochs=3", "train.matmul_precision=highest")
     jaxgate("train", "digits", *settings, "--out", tmp_path)
     assert json.loads((tmp_path / "run.json").read_text())["layouts"][0]["platform"] == "gpu"
-    on_gpu = json.loads(jaxgate("eval", tmp_path, "--json").stdout)["seeds"]
-    on_cpu = json.loads(jaxgate("eval", tmp_path, "--json", JAX_PLATFORMS="cpu").stdout)["seeds"]
+    on_gpu = json.loads(jaxgate("eval", tmp_path, "--json"))["seeds"]
+    on_cpu = json.loads(jaxgate("eval", tmp_path, "--json", JAX_PLATFORMS="cpu"))["seeds"]
     assert len(on_gpu) == 3
     for score, expected in zip(on_gpu, on_cpu, strict=True):
         assert score["test_accuracy"] == expected["test_accuracy"] > 0.9
@@ -59,7 +60,7 @@ def test_a_run_from_the_gpu_scores_the_same_on_the_cpu(tmp_path):
 
 def test_workers_share_a_gpu(tmp_path, monkeypatch):
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)  # the command must see to that itself
-    print(jaxgate("study", "quickstart", "workers=3", "--out", tmp_path).stdout)
+    print(jaxgate("study", "quickstart", "workers=3", "--out", tmp_path))
     runs = [json.loads(file.read_text()) for file in tmp_path.glob("arms/*/final*/run.json")]
     assert len(runs) == len(load_study("quickstart").arms)
     assert {run["layouts"][0]["platform"] for run in runs} == {"gpu"}
