@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import workers
 from benchmarks.networks import NETWORKS
-from jaxgate.devices.machine import has_accelerator_plugin, visible_gpus
+from jaxgate._io.machine import has_accelerator_plugin, visible_gpus
 
 ALL = ("jaxgate", "flax", "torch")
 WITH_FALLBACK = (*ALL, "no C++")

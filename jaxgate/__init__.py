@@ -2,13 +2,10 @@
 
 import lazy_loader
 
-from jaxgate import _released
-
 __version__ = "0.1.0"
 
 # The names in __init__.pyi load on first use, so a layer costs no trainer and the statistics cost no JAX.
-_load, _, _names = lazy_loader.attach_stub(__name__, __file__)
-__getattr__ = _released.with_former_modules(__name__, _load)
+__getattr__, _, _names = lazy_loader.attach_stub(__name__, __file__)
 __all__ = [
     "CBAM",
     "ECA",
@@ -28,7 +25,6 @@ __all__ = [
     "load_run",
     "quotient_activation",
 ]
-__path__.append(_released.folder_of(__name__))
 
 
 def __dir__() -> list[str]:

@@ -22,7 +22,7 @@ from scripts.slurm_cluster import PROGRAMS, output_of, two_node_slurm
 
 NAME_OWN_GPUS = """
 import os
-from jaxgate.devices.machine import visible_gpus
+from jaxgate._io.machine import visible_gpus
 from jaxgate.devices.slurm import gpus_of_this_task
 gpus = visible_gpus()
 for place in gpus_of_this_task(os.environ, len(gpus)):

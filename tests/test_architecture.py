@@ -19,7 +19,7 @@ PACKAGE = Path(jaxgate.__file__).parent
 PARTS = (
     *("cli", "doctor", "study", "report", "stats", "training", "runs", "devices", "probes", "interop"),
     *("models", "data", "testing", "nnx", "layers", "_kernels", "config", "_io", "errors", "_types"),
-    *("_released", "__version__"),
+    "__version__",
 )
 
 
@@ -44,7 +44,7 @@ def test_every_part_has_a_place():
     assert found <= set(PARTS)
 
 
-@pytest.mark.parametrize("part", PARTS[:-2])
+@pytest.mark.parametrize("part", PARTS[:-1])
 def test_imports_point_one_way(part):
     names = [name.split(".") for file in files_of(part) for name in imported(file)]
     others = {name[1] for name in names if name[0] == "jaxgate" and name[1:]} - {part}

@@ -13,13 +13,11 @@ from typing import Generic, Self, TypeVar
 from pydantic import BaseModel
 
 from jaxgate._types import Json
-from jaxgate.config.fingerprint import Fingerprint, fingerprint
+from jaxgate.config.code import Code, fingerprint
 from jaxgate.config.references import resolve, resolve_option
 from jaxgate.errors import InputError, suggestion
 
 Made = TypeVar("Made", covariant=True)
-Code = dict[str, Fingerprint]
-"""By config key, the fingerprint of each part that holds code of the user's."""
 
 
 class Settings:

@@ -1,9 +1,7 @@
 """Data sources, splits and augmentation."""
 
-from jaxgate import _released
 from jaxgate.data.dataset import Dataset, Preprocessing, Split, SplitDescription
 from jaxgate.data.labelled import load_labelled
 from jaxgate.data.loading import load_dataset
 
 __all__ = ["Dataset", "Preprocessing", "Split", "SplitDescription", "load_dataset", "load_labelled"]
-__path__.append(_released.folder_of(__name__))

@@ -12,8 +12,8 @@ from etils import epath
 from jax.experimental import multihost_utils
 
 from jaxgate._io.locking import sole_writer
+from jaxgate._io.machine import visible_gpus
 from jaxgate._types import Json
-from jaxgate.devices.machine import visible_gpus
 from jaxgate.devices.slurm import gpus_of_this_task
 from jaxgate.errors import InputError, RunError
 

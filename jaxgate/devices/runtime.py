@@ -8,8 +8,8 @@ import warnings
 import jax
 
 from jaxgate._io.cache import prune_cache
+from jaxgate._io.machine import has_accelerator_plugin
 from jaxgate._io.storage import cache_folder
-from jaxgate.devices.machine import has_accelerator_plugin
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 

@@ -7,8 +7,8 @@ from importlib import metadata
 import jax
 import loky
 
+from jaxgate._io.machine import visible_gpus
 from jaxgate._kernels import build
-from jaxgate.devices.machine import visible_gpus
 from jaxgate.doctor.check import Check
 from jaxgate.runs.claims import describe_environment
 

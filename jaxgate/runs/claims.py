@@ -13,16 +13,15 @@ import jaxgate
 from jaxgate._io.storage import FORMAT, as_path, json_text, refuse_to_overwrite, write_if_changed
 from jaxgate._types import Json
 from jaxgate.config import Config
-from jaxgate.config.components import Code
+from jaxgate.config.code import Code, CodeRecord, record_code, refuse_changes
 from jaxgate.config.tables import differences
 from jaxgate.config.validation import validate
 from jaxgate.data import Preprocessing
 from jaxgate.errors import InputError
-from jaxgate.runs.code import record_code, refuse_changes
 from jaxgate.runs.data_changes import has_same_classes, why_it_cannot_resume
 from jaxgate.runs.manifests import checkpoint_folders
 from jaxgate.runs.reading import DESCRIPTION_FILES, is_run, read_description, read_ended_seeds
-from jaxgate.runs.shapes import CodeRecord, Environment, LayoutRecord, RunDescription
+from jaxgate.runs.shapes import Environment, LayoutRecord, RunDescription
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "chex", "numpy", "pillow")
 # These change where or how fast a run goes, never its result. The data is compared by content.

@@ -3,6 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from jaxgate._types import Json
+from jaxgate.config.code import CodeRecord
 
 Status = Literal["running", "finished", "diverged"]
 
@@ -91,23 +92,6 @@ class LayoutRecord(TypedDict):
     mesh: dict[str, int]  # the sizes of the "seed" and "data" axes
     seeds_per_device: int
     reason: str
-
-
-class CodeChange(TypedDict):
-    """A change to the user's code that was accepted while a run was under way."""
-
-    date: str
-    changed: list[str]  # definitions, each as "module:name"
-    seeds_before: list[int]  # the seeds that had begun under the earlier code
-    earlier_sources: dict[str, str]  # by module, the copy of its earlier source within the run's folder
-
-
-class CodeRecord(TypedDict, total=False):
-    """What a run knows of the user's code. Format 1 has none of these keys."""
-
-    code: dict[str, Json]  # by config key, a hash of each definition that the part depends on
-    sources: dict[str, str]  # by module, the copy of its source within the run's folder
-    code_changes: list[CodeChange]
 
 
 class RunDescription(CodeRecord):

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxgate._io.storage import Location, as_path
 from jaxgate._types import Json, Variables
 from jaxgate.config import Config, MeshConfig
+from jaxgate.config.code import changes_in, describe_changes
 from jaxgate.config.components import code_of
 from jaxgate.config.validation import validate
 from jaxgate.data import Preprocessing, Split
@@ -23,7 +24,6 @@ from jaxgate.errors import InputError
 from jaxgate.models.registry import check_model, compute_type, resolve_model
 from jaxgate.runs.checkpoints import SeedCheckpoints, restore_into
 from jaxgate.runs.claims import configs_trained_here
-from jaxgate.runs.code import changes_in, describe_changes
 from jaxgate.runs.manifests import verified_record
 from jaxgate.runs.reading import read_description, read_ended_seeds
 from jaxgate.runs.scoring import Scorer

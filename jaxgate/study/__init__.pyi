@@ -1,8 +1,3 @@
-from ._from_below import Comparison as Comparison
-from ._from_below import compare as compare
-from ._from_below import holm as holm
-from ._from_below import judge as judge
-from ._from_below import write_report as write_report
 from .estimate import dry_run as dry_run
 from .own_objective import Trial as Trial
 from .plan import load_study as load_study

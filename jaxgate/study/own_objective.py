@@ -23,14 +23,19 @@ from jaxgate._io.storage import (
     write_file,
 )
 from jaxgate._types import Json
-from jaxgate.config.components import Code
-from jaxgate.config.fingerprint import fingerprint
+from jaxgate.config.code import (
+    Code,
+    CodeRecord,
+    describe_changes,
+    fingerprint,
+    record_code,
+    refuse_changes,
+    refuse_edits_since_the_start,
+)
 from jaxgate.config.references import resolve, resolve_option
 from jaxgate.config.tables import Table, differences, flatten, merge
 from jaxgate.errors import InputError, RunError
-from jaxgate.runs.code import describe_changes, record_code, refuse_changes, refuse_edits_since_the_start
 from jaxgate.runs.reading import is_run
-from jaxgate.runs.shapes import CodeRecord
 from jaxgate.runs.studies import SeedScores, TuningTrial
 from jaxgate.study.arms import Arm, likely_slips
 from jaxgate.study.grids import Point

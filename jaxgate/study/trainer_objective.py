@@ -10,17 +10,18 @@ from functools import partial
 
 from etils import epath
 
+from jaxgate._io import signals
 from jaxgate._io.locking import when_free
 from jaxgate._io.storage import digest
 from jaxgate._types import Json
 from jaxgate.config import Config, DataConfig, ProbeConfig
-from jaxgate.config.components import Code, no_effect
+from jaxgate.config.code import Code, refuse_edits_since_the_start
+from jaxgate.config.components import no_effect
 from jaxgate.data import Dataset, load_dataset, notes
 from jaxgate.data.summary import summarise, validation_warnings
-from jaxgate.devices import hosts, runtime, signals
+from jaxgate.devices import hosts, runtime
 from jaxgate.errors import InputError
 from jaxgate.runs.claims import check_claim
-from jaxgate.runs.code import refuse_edits_since_the_start
 from jaxgate.runs.reading import read_ended_seeds
 from jaxgate.runs.records import EndedSeed
 from jaxgate.runs.studies import TuningTrial

@@ -1,6 +1,5 @@
 """The trainer: a pure one-seed step, lifted over seeds and devices, in a loop that resumes."""
 
-from jaxgate import _released
 from jaxgate.runs.exporting import load_export
 from jaxgate.runs.importing import import_run
 from jaxgate.runs.stored_run import StoredRun, load_run, open_run
@@ -24,4 +23,3 @@ __all__ = [
     "open_run",
     "train",
 ]
-__path__.append(_released.folder_of(__name__))

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxgate.devices import hosts, signals, sweep
+from jaxgate._io import signals
+from jaxgate.devices import hosts, sweep
 from jaxgate.errors import Interrupted
 from jaxgate.runs.scoring import Batch
 from jaxgate.training.feeds import TrainingFeed

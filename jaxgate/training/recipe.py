@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxgate.config import Config
-from jaxgate.config.components import Code, Component, Settings, Slot, code_of
-from jaxgate.config.fingerprint import fingerprint
+from jaxgate.config.code import Code, fingerprint
+from jaxgate.config.components import Component, Settings, Slot, code_of
 from jaxgate.data import Preprocessing
 from jaxgate.data.augment import Augment, BatchAugment, Images, Targets, cutout, mixup
 from jaxgate.devices.arithmetic import Arithmetic

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 from etils import epath
 
+from jaxgate._io import signals
 from jaxgate._io.progress import ProgressLine
 from jaxgate._io.storage import Location, as_path
 from jaxgate._types import Json
@@ -12,7 +13,7 @@ from jaxgate.config import Config
 from jaxgate.config.components import no_effect
 from jaxgate.data import Dataset, load_dataset
 from jaxgate.data.summary import summarise, validation_warnings
-from jaxgate.devices import hosts, signals
+from jaxgate.devices import hosts
 from jaxgate.errors import Interrupted
 from jaxgate.runs.claims import check_claim, claim
 from jaxgate.runs.ledger import Ledger

@@ -7,7 +7,7 @@ import flax.linen as nn
 import numpy as np
 import pytest
 
-from jaxgate.config.fingerprint import changed_definitions, fingerprint
+from jaxgate.config.code import changed_definitions, fingerprint
 
 LAYER = '''
 import flax.linen as nn

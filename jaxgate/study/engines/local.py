@@ -18,7 +18,7 @@ from multiprocessing.process import BaseProcess
 import loky
 from loky.backend.context import LokyContext
 
-from jaxgate.devices import signals
+from jaxgate._io import signals
 from jaxgate.study.engines.calls import Lost, Outcome, PackedJob, outcome_of
 from jaxgate.study.engines.protocols import WORKER_VARIABLE, Job
 from jaxgate.study.engines.shares import Share, share_machine

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import loky
 
-from jaxgate.devices.machine import has_accelerator_plugin, visible_gpus
+from jaxgate._io.machine import has_accelerator_plugin, visible_gpus
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",

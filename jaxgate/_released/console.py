@@ -1,1 +1,0 @@
-from jaxgate._io.console import *

@@ -1,1 +1,0 @@
-from jaxgate.data.formats.cifar import *

@@ -1,1 +1,0 @@
-from jaxgate.data.formats.folders import *

@@ -1,1 +1,0 @@
-from jaxgate.devices.runtime import *

@@ -1,1 +1,0 @@
-from jaxgate.report.writing import *

@@ -1,1 +1,0 @@
-from jaxgate.stats.paired import *

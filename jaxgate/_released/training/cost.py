@@ -1,1 +1,0 @@
-from jaxgate.models.cost import *

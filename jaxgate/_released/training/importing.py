@@ -1,1 +1,0 @@
-from jaxgate.runs.importing import *

@@ -1,2 +1,0 @@
-from jaxgate.runs.reading import *
-from jaxgate.runs.records import *

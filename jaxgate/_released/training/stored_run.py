@@ -1,1 +1,0 @@
-from jaxgate.runs.stored_run import *
