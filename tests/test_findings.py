@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from jaxgate.study import load_study, run_study, write_report
+from jaxgate.report import write_report
+from jaxgate.study import load_study, run_study
 from scripts.run_findings import FINDINGS, IN_ORDER, copy_small_records
 from tests.helpers import TINY, pixels, write_folders
 

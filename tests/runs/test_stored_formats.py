@@ -9,7 +9,8 @@ import pytest
 
 from jaxgate._io.storage import FORMAT
 from jaxgate.config import load_config
-from jaxgate.study import run_study, write_report
+from jaxgate.report import write_report
+from jaxgate.study import run_study
 from jaxgate.training import train
 from tests.helpers import final_variables, metric_lines
 

@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from jaxgate import InputError
 from jaxgate.errors import RunError
-from jaxgate.study import dry_run, load_study, run_study, write_report
+from jaxgate.report import write_report
+from jaxgate.study import dry_run, load_study, run_study
 from jaxgate.study.grids import next_value
 from tests.helpers import contents
 from tests.study.objectives import CALLS, STUDY, bowl

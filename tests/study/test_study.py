@@ -14,7 +14,8 @@ from etils import epath
 from jaxgate import InputError
 from jaxgate.config import DataConfig
 from jaxgate.data import load_dataset
-from jaxgate.study import load_study, run_study, write_report
+from jaxgate.report import write_report
+from jaxgate.study import load_study, run_study
 from jaxgate.study.trainer_objective import TrainerObjective
 from tests.helpers import TINY, contents, write_config
 from tests.training.test_faults import after_save
