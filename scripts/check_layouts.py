@@ -12,11 +12,11 @@ from unittest.mock import patch
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # nothing is run
 
+from jaxgate._kernels import attention
 from jaxgate._types import Json
 from jaxgate.config import load_config
 from jaxgate.data import load_dataset
-from jaxgate.doctor.sharding import count_all_gathers
-from jaxgate.layers import _attend
+from jaxgate.doctor.steps import count_all_gathers
 from jaxgate.training.candidates import Candidate
 from jaxgate.training.preparing import prepare_run
 
@@ -58,7 +58,7 @@ def work_of(network: dict[str, Json], layout: tuple[int, int, int], image_size: 
     )
     run = prepare_run(config, load_dataset(config.data))
     # A CPU attends in a loop over the images, and XLA would count the work of only one of its turns.
-    with patch.object(_attend, "by_image", _attend.by_query_block):
+    with patch.object(attention, "by_image", attention.by_query_block):
         step = Candidate(run, run.layout).compiled
     own_images = seeds_per_device * config.train.batch_size / shards
     return Work(count_all_gathers(step), step.cost_analysis()["flops"] / own_images)

@@ -23,7 +23,7 @@ from scripts.slurm_cluster import PROGRAMS, output_of, two_node_slurm
 NAME_OWN_GPUS = """
 import os
 from jaxgate._io.machine import visible_gpus
-from jaxgate.devices.slurm import gpus_of_this_task
+from jaxgate.devices.hosts import gpus_of_this_task
 gpus = visible_gpus()
 for place in gpus_of_this_task(os.environ, len(gpus)):
     print(f"{os.environ['SLURM_NODEID']}:{gpus[place]}")

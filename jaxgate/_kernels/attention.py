@@ -1,37 +1,131 @@
-"""Attention in tiles that fit the cache, for training on a CPU without the C++ kernels.
+"""Every form of softmax(Q K^T) V, and the choice among them. None holds a large batch's scores at once.
 
-In the comments, p_ij is the weight that query i gives to key j, o_i is the output, and g_i is the
-output's gradient. `log_total` is the logarithm of softmax's denominator, from which the backward pass
-makes the weights again.
+Queries arrive already scaled.
 """
 
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxgate._kernels.chunks import largest_divisor
-from jaxgate._kernels.precision import wide_type
+from jaxgate._kernels import native, switch
+from jaxgate._kernels.switch import largest_divisor, wide_type
+
+_SCORES_PER_BLOCK = 2**27  # on each device
+_MIN_BLOCKS = 4
+_MAX_BLOCKS_WITHOUT_A_LOOP = 8
+_SCORES_PER_TILE = 2**20
+_THIN_HEAD = 2
 
 Heads: TypeAlias = Float[Array, "batch heads positions size"]
 """Queries, keys or values, split into heads."""
 
-_SCORES_PER_TILE = 2**20
-_THIN_HEAD = 2
+
+def attend(query: Heads, key: Heads, value: Heads) -> Heads:
+    """Computes softmax(Q K^T) V in the form that suits the platform."""
+    if native.applies(query):
+        return native.attend(query, key, value)
+    by_platform = {}
+    if switch.batch_shards() == 1:
+        by_platform["cpu"] = by_tile if switch.enabled() else by_image
+    if switch.enabled() and suits_cudnn(query):
+        by_platform["cuda"] = by_cudnn
+    return lax.platform_dependent(query, key, value, default=by_query_block, **by_platform)
+
+
+def _dense(query: Array, key: Array, value: Array, visible: Array | None = None) -> Array:
+    scores = jnp.einsum("...qd,...kd->...qk", query, key, preferred_element_type=wide_type(query))
+    if visible is not None:
+        # Not -inf, which would give NaN for a query that sees no key.
+        scores = jnp.where(visible, scores, jnp.finfo(scores.dtype).min)
+    weights = jax.nn.softmax(scores).astype(value.dtype)
+    return jnp.einsum("...qk,...kd->...qd", weights, value)
+
+
+# The scores are made again for the gradient, so that they need not be kept.
+_recomputed = jax.checkpoint(_dense, prevent_cse=False)
+
+
+def by_image(query: Heads, key: Heads, value: Heads) -> Heads:
+    """Does as `attend`, one image at a time, so that the scores stay in a CPU's cache."""
+    return lax.map(lambda image: _recomputed(*image), (query, key, value))
+
+
+def by_query_block(query: Heads, key: Heads, value: Heads) -> Heads:
+    """Does as `attend`, a block of queries at a time.
+
+    The batch axis stays whole, so it keeps its sharding and fills an accelerator.
+    """
+    positions = query.shape[2]
+    rows = max(1, min(_rows_that_fit(query), positions // _MIN_BLOCKS))
+    return _in_blocks(lambda block, _first_row: _dense(block, key, value), query, rows)
+
+
+def attend_to_visible(
+    query: Heads, key: Heads, value: Heads, kept: Bool[Array, "batch positions"] | None, causal: bool
+) -> Heads:
+    """Does as `attend`, with the keys that are `kept`. A query that sees none gets finite, idle values."""
+    positions = query.shape[2]
+
+    def attend_block(block: Heads, first_row: Int[Array, ""]) -> Heads:
+        visible = jnp.ones((1, 1, 1, positions), bool) if kept is None else kept[:, None, None]
+        if causal:
+            query_positions = first_row + jnp.arange(block.shape[2])
+            visible &= (jnp.arange(positions)[None] <= query_positions[:, None])[None, None]
+        return _dense(block, key, value, visible)
+
+    return _in_blocks(attend_block, query, rows=max(1, min(_rows_that_fit(query), positions)))
+
+
+def _in_blocks(attend_block: Callable[[Heads, Int[Array, ""]], Heads], query: Heads, rows: int) -> Heads:
+    """Calls `attend_block(queries, first_row)` on each block, and makes its scores again for the gradient."""
+    batch, heads, positions, size = query.shape
+    padded = jnp.pad(query, [(0, 0), (0, 0), (0, -positions % rows), (0, 0)])
+    blocks = jnp.moveaxis(padded.reshape(batch, heads, -1, rows, size), 2, 0)
+    first_rows = jnp.arange(0, positions, rows)
+    if len(blocks) <= _MAX_BLOCKS_WITHOUT_A_LOOP:  # an accelerator can overlap these, but not a loop's turns
+        recomputed = jax.checkpoint(attend_block, prevent_cse=len(blocks) > 1)
+        attended = jnp.stack(list(map(recomputed, blocks, first_rows)))
+    else:
+        recomputed = jax.checkpoint(attend_block, prevent_cse=False)
+        attended = lax.map(lambda pair: recomputed(*pair), (blocks, first_rows))
+    return jnp.moveaxis(attended, 0, 2).reshape(batch, heads, -1, size)[:, :, :positions]
+
+
+def _rows_that_fit(query: Heads) -> int:
+    batch, heads, positions, _ = query.shape
+    return _SCORES_PER_BLOCK * switch.batch_shards() // (batch * heads * positions)
+
+
+def suits_cudnn(query: Heads) -> bool:
+    """True for half precision, heads of 8 to 128 in eights and an even length, on Ampere or later."""
+    *_, positions, size = query.shape
+    half_precision = query.dtype in (jnp.bfloat16, jnp.float16)
+    shape_fits = size % 8 == 0 and size <= 128 and positions % 2 == 0
+    if not (half_precision and shape_fits):
+        return False
+    device = jax.local_devices()[0]
+    return "cuda" in device.client.platform_version.lower() and float(device.compute_capability) >= 8
+
+
+def by_cudnn(
+    query: Heads, key: Heads, value: Heads, implementation: Literal["cudnn", "xla"] = "cudnn"
+) -> Heads:
+    """Does as `attend`, in one fused kernel. With "xla", a machine with no GPU can check the layout."""
+    # JAX wants the positions before the heads.
+    query, key, value = (a.swapaxes(1, 2) for a in (query, key, value))
+    output = jax.nn.dot_product_attention(query, key, value, scale=1.0, implementation=implementation)
+    return output.swapaxes(1, 2)
 
 
 def by_tile(query: Heads, key: Heads, value: Heads) -> Heads:
-    """Computes softmax(Q K^T) V for as many heads at once as fit the cache, and never the whole batch.
+    """Does as `attend` for as many heads at once as fit the cache, on a CPU without the C++ kernels.
 
-    Args:
-      query: The queries, already scaled.
-      key: The keys.
-      value: The values.
-
-    Returns:
-      The attended values, in the type of `value`.
+    In the helpers below, p_ij is the weight that query i gives to key j, o_i is the output, and g_i is its
+    gradient. `log_total` is the logarithm of softmax's denominator, from which the weights are made again.
     """
     batch, heads, positions, size = query.shape
     limit = min(_SCORES_PER_TILE // positions**2, batch * heads // 2)
@@ -40,8 +134,7 @@ def by_tile(query: Heads, key: Heads, value: Heads) -> Heads:
     tile_shape = (heads_per_tile, positions, size) if heads_per_tile > 1 else (positions, size)
     wide = wide_type(query)
     tiles = [a.reshape(-1, *tile_shape).astype(wide) for a in (query, key, value)]
-    attend = _thin if size <= _THIN_HEAD else _tiled
-    return attend(*tiles).reshape(query.shape).astype(value.dtype)
+    return (_thin if size <= _THIN_HEAD else _tiled)(*tiles).reshape(query.shape).astype(value.dtype)
 
 
 def _pairs(a: Array, b: Array) -> Array:
@@ -153,5 +246,4 @@ def _weighted_means(tile: tuple[Array, ...]) -> tuple[Array, Array]:
 
 def _sum_over_queries(tile: tuple[Array, ...]) -> Array:
     keys, queries, columns = tile
-    weights = jnp.exp(_pairs(keys, queries))
-    return weights @ columns
+    return jnp.exp(_pairs(keys, queries)) @ columns

@@ -44,9 +44,6 @@ def load() -> bool:
     """Registers the kernels with XLA, once in a process, and builds them first if need be.
 
     A failed build is only a warning, because training can take XLA's slower forms.
-
-    Returns:
-      Whether the kernels can be called. They cannot on an accelerator, or with `JAXGATE_NATIVE=0`.
     """
     if os.environ.get("JAXGATE_NATIVE") == "0" or jax.default_backend() != "cpu":
         return False
@@ -69,13 +66,6 @@ def open_library() -> ctypes.CDLL:
     """Opens the compiled kernels from the cache, and builds them if they are not there.
 
     A cache that cannot be written costs a build in each process.
-
-    Returns:
-      The shared library.
-
-    Raises:
-      RunError: The compiler failed.
-      OSError: The compiler could not be started, or the library could not be loaded.
     """
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
     build_key = _build_key(compiler)

@@ -16,8 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxgate._kernels import native, switch
-from jaxgate._kernels.chunks import largest_divisor
-from jaxgate._kernels.precision import wide_type
+from jaxgate._kernels.switch import largest_divisor, wide_type
 
 _PIXELS_PER_CHUNK = 4096
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
@@ -43,16 +42,6 @@ def conv_general_dilated(
     """Stands in for `lax.conv_general_dilated` in the convolutions that `layers.common.conv` makes.
 
     It suits no others, because the fast forms assume their shape and padding, and no dilation.
-
-    Args:
-      x: The images.
-      kernel: A square kernel.
-      strides: The same step for both spatial axes.
-      padding: `size // 2` on every side.
-      **options: Flax's other settings. A grouped convolution keeps XLA's form.
-
-    Returns:
-      The feature maps.
     """
     stride = strides[0]
     use_native = native.applies(x, kernel)
@@ -129,17 +118,18 @@ def _cpu_gradients(x: Array, kernel: Array, grad: Array, stride: int) -> tuple[A
     if _is_tiny(x, kernel):
         _, pull_back = jax.vjp(partial(_as_product, stride=stride), x, kernel)
         return pull_back(grad)
-    x_grad = _input_gradient(x, kernel, grad, stride)
-    kernel_grad = _kernel_gradient(x, grad, len(kernel), stride)
-    return x_grad, kernel_grad.astype(kernel.dtype)
-
-
-def _input_gradient(x: Array, kernel: Array, grad: Array, stride: int) -> Array:
     if len(kernel) == 3 and stride == 2:
-        return _strided_input_gradient(x, kernel, grad)
-    _, pull_back = jax.vjp(lambda x: _plain(x, kernel, stride), x)
-    (x_grad,) = pull_back(grad)
-    return x_grad
+        x_grad = _strided_input_gradient(x, kernel, grad)
+    else:
+        (x_grad,) = jax.vjp(lambda x: _plain(x, kernel, stride), x)[1](grad)
+    batch, rows, columns, _ = grad.shape
+    chunk_size = largest_divisor(batch, _PIXELS_PER_CHUNK // (rows * columns))
+    # Chunks are sliced inside the loops: given a reshaped x, XLA computes x a second time.
+    if stride == 1:
+        kernel_grad = _dense_kernel_gradient(x, grad, len(kernel), chunk_size)
+    else:
+        kernel_grad = _strided_kernel_gradient(x, grad, len(kernel), stride, chunk_size)
+    return x_grad, kernel_grad.astype(kernel.dtype)
 
 
 def _strided_input_gradient(x: Array, kernel: Array, grad: Array) -> Array:
@@ -156,15 +146,6 @@ def _strided_input_gradient(x: Array, kernel: Array, grad: Array) -> Array:
     # Each cell's four pixels lie along the channels. Move them to their places in the image.
     pixels = cells.reshape(batch, rows, columns, 2, 2 * channels).swapaxes(2, 3)
     return pixels.reshape(batch, 2 * rows, 2 * columns, channels)[:, :height, :width]
-
-
-def _kernel_gradient(x: Array, grad: Array, size: int, stride: int) -> Array:
-    batch, rows, columns, _ = grad.shape
-    chunk_size = largest_divisor(batch, _PIXELS_PER_CHUNK // (rows * columns))
-    # Chunks are sliced inside the loops: given a reshaped x, XLA computes x a second time.
-    if stride == 1:
-        return _dense_kernel_gradient(x, grad, size, chunk_size)
-    return _strided_kernel_gradient(x, grad, size, stride, chunk_size)
 
 
 def _strided_kernel_gradient(x: Array, grad: Array, size: int, stride: int, chunk_size: int) -> Array:

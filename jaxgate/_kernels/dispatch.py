@@ -18,12 +18,7 @@ def call_with_fast_forms(
 ) -> Result:
     """Returns `function(argument)`, traced with the fast forms on if `enabled`.
 
-    Args:
-      function: what to trace.
-      argument: a tree of arrays.
-      enabled: False keeps the plain forms.
-      for_cpu: promises that the program will run on a CPU. Without that promise the function is traced both
-        with and without the C++ kernels, and lowering keeps the branch for its platform.
+    Unless `for_cpu` promises a CPU, it is traced with and without the C++ kernels, and lowering keeps one.
     """
     if not (enabled and build.load()):
         return fast_paths(enabled)(function)(argument)

@@ -2,25 +2,24 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxgate._kernels import switch
 
+Batch: TypeAlias = Float[Array, "batch *pixels channels"]
+PerExample: TypeAlias = Float[Array, "batch *ones channels"]
+"""One value for each example and channel, with the axes of the pixels kept at size 1."""
+
 
 def applies(*arrays: Array) -> bool:
-    """Says whether the C++ kernels can take some arrays.
-
-    Args:
-      *arrays: The operands.
-
-    Returns:
-      True if the kernels are switched on, float32 is wide enough for every operand, and none is empty.
-    """
+    """Whether the kernels are on, float32 is wide enough for every operand, and none is empty."""
     return switch.native() and all(a.size and a.dtype in (jnp.float32, jnp.bfloat16) for a in arrays)
 
 
@@ -32,17 +31,7 @@ def _result_type(like: Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.S
 
 
 def call(name: str, shapes: Sequence[tuple[int, ...]], *arrays: Array, **options: int) -> Sequence[Array]:
-    """Calls one C++ kernel, which computes in float32.
-
-    Args:
-      name: The kernel's name in `cpp/kernels.cc`.
-      shapes: The shape of each result.
-      *arrays: The operands.
-      **options: The kernel's static attributes, such as `stride`.
-
-    Returns:
-      One float32 array for each shape.
-    """
+    """Calls a kernel of `cpp/kernels.cc`, which computes in float32 and gives one result for each shape."""
     results = [_result_type(arrays[0], shape, jnp.float32) for shape in shapes]
     kernel = jax.ffi.ffi_call(f"jaxgate_{name}", results, vmap_method="sequential")
     operands = [a.astype(jnp.float32) for a in arrays]
@@ -55,16 +44,7 @@ def conv(
     kernel: Float[Array, "size size channels features"],
     stride: int,
 ) -> Float[Array, "batch rows columns features"]:
-    """Convolves images that are padded with `size // 2` zeros on every side.
-
-    Args:
-      x: The images.
-      kernel: A square kernel.
-      stride: The step along both spatial axes.
-
-    Returns:
-      The feature maps, in the type of `x`.
-    """
+    """Convolves images that are padded with `size // 2` zeros on every side."""
     return _conv_forward(x, kernel, stride)[0]
 
 
@@ -88,21 +68,8 @@ def _conv_backward(stride: int, saved: tuple[Array, Array], grad: Array) -> tupl
 conv.defvjp(_conv_forward, _conv_backward)
 
 
-def attend(
-    query: Float[Array, "batch heads positions size"],
-    key: Float[Array, "batch heads positions size"],
-    value: Float[Array, "batch heads positions size"],
-) -> Float[Array, "batch heads positions size"]:
-    """Computes softmax(Q K^T) V without storing the scores.
-
-    Args:
-      query: The queries, already scaled.
-      key: The keys.
-      value: The values.
-
-    Returns:
-      The attended values, in the type of `value`.
-    """
+def attend(query: Array, key: Array, value: Array) -> Float[Array, "batch heads positions size"]:
+    """Computes softmax(Q K^T) V without storing the scores."""
     # The kernel sees the heads of all images as one axis.
     heads = [a.reshape(-1, *a.shape[2:]).astype(jnp.float32) for a in (query, key, value)]
     return _attention(*heads).reshape(query.shape).astype(value.dtype)
@@ -129,12 +96,6 @@ def stored(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Makes XLA write an array to memory. On a CPU, XLA fuses even through `optimization_barrier`.
 
     Left alone, XLA recomputes the chain of earlier blocks inside each block's loop, in both directions.
-
-    Args:
-      x: The array to store.
-
-    Returns:
-      The same values. This function has no gradient; `store_value` and `store_gradient` do.
     """
     identity = jax.ffi.ffi_call(
         "jaxgate_identity",
@@ -153,24 +114,66 @@ _store_gradient.defvjp(fwd=lambda x: (x, None), bwd=lambda _, grad: (stored(grad
 
 
 def store_value(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Keeps XLA from recomputing an array in the forward pass, where the C++ kernels apply.
-
-    Args:
-      x: The array to store.
-
-    Returns:
-      The same values.
-    """
+    """Keeps XLA from recomputing an array in the forward pass, where the C++ kernels apply."""
     return _store_value(x) if applies(x) else x
 
 
 def store_gradient(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Keeps XLA from recomputing an array's gradient in the backward pass, where the C++ kernels apply.
-
-    Args:
-      x: The array whose gradient to store.
-
-    Returns:
-      The same values.
-    """
+    """Keeps XLA from recomputing an array's gradient in the backward pass, where the C++ kernels apply."""
     return _store_gradient(x) if applies(x) else x
+
+
+def example_sums(x: Batch) -> tuple[PerExample, PerExample, PerExample]:
+    """A constant near each example's mean, and the sums of x - centre and of its square."""
+    centre, first, second = _sums(x)
+    return lax.stop_gradient(centre), first, second
+
+
+def _call_per_example(name: str, x: Array, *others: Array, results: int) -> tuple[Array, ...]:
+    """Calls a kernel that sees the pixels as one axis, and gives results for each example and channel."""
+    batch, *pixels, channels = x.shape
+    result_shape = (batch, *[1] * len(pixels), channels)
+    flattened = [a.reshape(batch, -1, channels) for a in (x, *others)]
+    return tuple(call(name, [result_shape] * results, *flattened))
+
+
+@jax.custom_vjp
+def _sums(x: Array) -> tuple[Array, ...]:
+    return _sums_forward(x)[0]
+
+
+def _sums_forward(x: Array) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
+    centre, first, second = _call_per_example("moments", x, results=3)
+    return (centre, first, second), (x, centre)
+
+
+def _sums_backward(saved: tuple[Array, Array], grads: tuple[Array, ...]) -> tuple[Array]:
+    x, centre = saved
+    _, first_grad, second_grad = grads
+    return (first_grad + 2 * second_grad * (x - centre),)
+
+
+_sums.defvjp(_sums_forward, _sums_backward)
+
+
+@jax.custom_vjp
+def normalise(x: Batch, shift: PerExample, multiplier: PerExample, bias: PerExample) -> Batch:
+    """(x - shift) * multiplier + bias, with a gradient that reads x once. `shift` gets no gradient."""
+    return _normalise_forward(x, shift, multiplier, bias)[0]
+
+
+def _normalise_forward(
+    x: Array, shift: Array, multiplier: Array, bias: Array
+) -> tuple[Array, tuple[Array, ...]]:
+    return (x - shift) * multiplier + bias, (x, shift, multiplier)
+
+
+def _normalise_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array, None, Array, Array]:
+    x, shift, multiplier = saved
+    grad = stored(grad)
+    x_grad = grad * multiplier
+    multiplier_grad, bias_grad = _call_per_example("affine_gradients", x, shift, grad, results=2)
+    return x_grad, None, multiplier_grad, bias_grad
+
+
+normalise.defvjp(_normalise_forward, _normalise_backward)

@@ -1,4 +1,4 @@
-"""The switch for kernels that only reverse-mode differentiation can pass through.
+"""The switch for forms that only reverse-mode differentiation can pass through, and what those share.
 
 The training step turns it on while it traces. Everywhere else layers keep their plain forms, so that
 `jvp` and Hessian products work.
@@ -9,9 +9,11 @@ under `jit` would keep the forms of its first trace, and could carry a CPU's ker
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Literal
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Shaped
 
 _FORMS = jax.make_user_context(default_value="plain")
 _BATCH_SHARDS = jax.make_user_context(default_value=1)
@@ -19,20 +21,8 @@ _BATCH_SHARDS = jax.make_user_context(default_value=1)
 
 @contextmanager
 def fast_paths(on: bool = True, native: bool = False) -> Iterator[None]:
-    """Chooses the forms that layers take while they are traced inside this context.
-
-    Args:
-      on: Whether to use the fast forms at all.
-      native: Whether to use the C++ kernels too. They must be registered with XLA by `build.load`, and the
-        trace must be for a CPU alone.
-
-    Yields:
-      Nothing. The earlier choice is restored when the context ends.
-    """
-    forms: Literal["plain", "fast", "native"] = "plain"
-    if on:
-        forms = "native" if native else "fast"
-    with _FORMS(forms):
+    """Chooses the forms of the layers traced inside. `native` needs `build.load`, and a trace for a CPU."""
+    with _FORMS("plain" if not on else "native" if native else "fast"):
         yield
 
 
@@ -54,3 +44,18 @@ def sharding_the_batch(shards: int) -> AbstractContextManager[None]:
 def batch_shards() -> int:
     """Returns how many devices share the batch. With several, a form that walks along it would gather it."""
     return _BATCH_SHARDS.value
+
+
+def wide_type(x: Shaped[Array, "..."]) -> DTypeLike:
+    """The type in which to sum `x`: float64 if it has that type and JAX allows it, or else float32."""
+    return jnp.float64 if x.dtype == jnp.float64 and jax.config.jax_enable_x64 else jnp.float32
+
+
+def at_least_float32(x: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Widens an array, so that sums over it keep their precision."""
+    return jnp.asarray(x, wide_type(x))
+
+
+def largest_divisor(count: int, limit: int) -> int:
+    """The largest chunk of at most `limit` that leaves nothing over, as a compiled loop needs."""
+    return next((size for size in range(min(count, limit), 1, -1) if count % size == 0), 1)

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
@@ -14,7 +15,6 @@ from jax.experimental import multihost_utils
 from jaxgate._io.locking import sole_writer
 from jaxgate._io.machine import visible_gpus
 from jaxgate._types import Json
-from jaxgate.devices.slurm import gpus_of_this_task
 from jaxgate.errors import InputError, RunError
 
 _LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
@@ -30,15 +30,7 @@ def initialize(
     detect: bool = False,
     peer_timeout: int = 60,
 ) -> None:
-    """Joins the other processes. With no argument, it does nothing.
-
-    Args:
-      coordinator: HOST:PORT, where process 0 listens.
-      num_processes: how many processes there are.
-      process_id: this one's number, from 0.
-      detect: lets JAX ask Slurm or the TPU pod for whichever of those three is missing.
-      peer_timeout: the seconds after which a silent process counts as dead.
-    """
+    """Joins the other processes, if there are any. `detect` asks Slurm or the TPU pod for what is missing."""
     given = [value is not None for value in (coordinator, num_processes, process_id)]
     if not detect and (not any(given) or num_processes == 1):
         return
@@ -141,3 +133,34 @@ def leave_at_once(status: int) -> None:
     """A normal exit would wait at JAX's shutdown barrier for processes that will never reach it."""
     if jax.distributed.is_initialized():
         os._exit(status)
+
+
+def gpus_of_this_task(variables: Mapping[str, str], visible: int) -> list[int] | None:
+    """This Slurm task's even share of the visible GPUs. None leaves the choice to JAX.
+
+    Left to itself, JAX gives each task one GPU. That wastes the others where a node has a single task, and
+    fails where Slurm has already hidden the other tasks' GPUs.
+
+    >>> task = {"SLURM_STEP_TASKS_PER_NODE": "2(x4)", "SLURM_NODEID": "3", "SLURM_LOCALID": "1"}
+    >>> gpus_of_this_task(task, visible=8)
+    [4, 5, 6, 7]
+    """
+    if "SLURM_STEP_TASKS_PER_NODE" not in variables or not visible or "JAX_LOCAL_DEVICE_IDS" in variables:
+        return None
+    asked_per_task = "SLURM_GPUS_PER_TASK" in variables or "gpu" in variables.get("SLURM_TRES_PER_TASK", "")
+    sees_a_part = visible < int(variables.get("SLURM_GPUS_ON_NODE", 0))
+    binding = variables.get("SLURM_GPU_BIND")
+    if binding != "none" and (asked_per_task or sees_a_part or binding is not None):
+        return list(range(visible))  # Slurm shows this task only its own
+    by_node = []  # Slurm writes "2(x3),1" for three nodes with two tasks each, and then a node with one
+    for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", variables["SLURM_STEP_TASKS_PER_NODE"]):
+        by_node += [int(count)] * int(repeats or 1)
+    tasks = by_node[int(variables["SLURM_NODEID"])]
+    each, left_over = divmod(visible, tasks)
+    if left_over:
+        raise InputError(
+            f"{tasks} Slurm tasks on this node cannot share {visible} GPUs evenly; "
+            "start one task for each node, or one for each GPU"
+        )
+    first = int(variables["SLURM_LOCALID"]) * each
+    return list(range(first, first + each))

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Int, Shaped
 
 from jaxgate.config import MeshConfig
 from jaxgate.errors import InputError
@@ -74,6 +75,33 @@ class Layout:
         return array.block_until_ready() if self.on_cpu else array
 
 
+class LocalShare:
+    """The lanes and batch positions that this process's devices hold."""
+
+    def __init__(self, layout: Layout, batch_size: int) -> None:
+        self._layout = layout
+        self._shape = (layout.lanes, batch_size)
+        self.lanes = self._held_along(0)
+        self.positions = self._held_along(1)
+
+    def _held_along(self, axis: int) -> Int[np.ndarray, " held"]:
+        blocks = self._layout.sharding("seed", "data").addressable_devices_indices_map(self._shape)
+        everything = np.arange(self._shape[axis])
+        return np.unique(np.concatenate([everything[block[axis]] for block in blocks.values() if block]))
+
+    def assemble(self, local: Shaped[np.ndarray, "lanes positions ..."]) -> jax.Array:
+        """The array over the whole mesh, of which `local` is this process's part."""
+
+        def block(index: tuple[slice, ...]) -> np.ndarray:
+            spans = []
+            for held, wanted, size in zip((self.lanes, self.positions), index, self._shape, strict=False):
+                start, stop, _ = wanted.indices(size)
+                spans.append(slice(*np.searchsorted(held, (start, stop))))
+            return local[tuple(spans)]
+
+        return self._layout.put((*self._shape, *local.shape[2:]), block, "seed", "data")
+
+
 class MeshShape(NamedTuple):
     """`rows` seeds train side by side, each on `shards` devices."""
 
@@ -82,11 +110,7 @@ class MeshShape(NamedTuple):
 
 
 def possible_shapes(devices: int, batch_size: int, config: MeshConfig, use_all: bool) -> list[MeshShape]:
-    """Every mesh that keeps to the config and splits the batch evenly. See `choose_shape` for the arguments.
-
-    Raises:
-      InputError: if there is none.
-    """
+    """Every mesh that keeps to the config and splits the batch evenly. Several processes must `use_all`."""
     if config.data and batch_size % config.data:
         raise InputError(f"mesh.data={config.data} does not divide the batch of {batch_size}")
     shapes = []
@@ -103,13 +127,6 @@ def possible_shapes(devices: int, batch_size: int, config: MeshConfig, use_all: 
 
 def choose_shape(devices: int, seeds: int, batch_size: int, config: MeshConfig, use_all: bool) -> MeshShape:
     """Gives the devices to the seeds first. Those left over share each batch, while that is of use.
-
-    Args:
-      devices: how many there are.
-      seeds: how many there are to train.
-      batch_size: one seed's batch.
-      config: what the user has fixed.
-      use_all: whether every device must be in the mesh, as it must with several processes.
 
     >>> choose_shape(devices=8, seeds=3, batch_size=128, config=MeshConfig(), use_all=False)
     MeshShape(rows=3, shards=2)
@@ -150,11 +167,6 @@ def choose_layout(config: MeshConfig, seeds: int, batch_size: int) -> Layout:
 
     Seeds that share a device take turns, unless the config says otherwise. On an accelerator,
     `training/layouts.py` then measures whether `vmap` would be faster.
-
-    Args:
-      config: what the user has fixed.
-      seeds: how many seeds there are to train.
-      batch_size: one seed's batch.
     """
     devices = jax.devices()
     shape = choose_shape(len(devices), seeds, batch_size, config, use_all=jax.process_count() > 1)

@@ -4,21 +4,55 @@ Only the seed axis is manual. The compiler partitions the data axis, so any mode
 statistics without knowing an axis name, and no value can cross from one seed to another.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
+import flax.linen as nn
 import jax
 import numpy as np
+from flax.linen.module import InterceptorContext
 from jax.sharding import PartitionSpec
 
 from jaxgate._kernels.switch import sharding_the_batch
 from jaxgate._types import PyTree
-from jaxgate.devices.arithmetic import Arithmetic
-from jaxgate.devices.convolutions import convolving_locally
+from jaxgate.config import TrainConfig
 from jaxgate.devices.mesh import Layout
 
 Item = TypeVar("Item")
+# JAX's trace cache sees this, and does not see Flax's interceptors. Without it, a layer under `jit` would
+# keep the convolutions of the first layout that traced it.
+_TRACED_FOR = jax.make_user_context(default_value=None)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How exact, and how repeatable, a device has to be. A CPU is always both."""
+
+    matmul_precision: str = "default"  # or "high" or "highest", for float32 products and convolutions
+    deterministic: bool = False
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> "Arithmetic":
+        """What the config asks for."""
+        return cls(config.matmul_precision, config.deterministic)
+
+    def precision(self) -> AbstractContextManager[object]:
+        """The context in which to trace a network. The default leaves JAX's own setting as it is."""
+        if self.matmul_precision == "default":
+            return nullcontext()
+        return jax.default_matmul_precision(self.matmul_precision)
+
+    def compiler_options(self, platform: str) -> dict[str, bool | int] | None:
+        """The options to give `jax.jit`."""
+        if not (self.deterministic and platform == "gpu"):
+            return None
+        # The autotuner times kernels as it compiles, so two compilations may choose different ones.
+        return {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
+
+
 _DEVICES_OWN = Arithmetic()
 
 
@@ -29,20 +63,13 @@ def lift(
     donate: bool = False,
     arithmetic: Arithmetic = _DEVICES_OWN,
 ) -> jax.stages.Wrapped:
-    """Turns one seed's function into that of all the layout's lanes.
+    """Jits one seed's function of a state and a batch, for arguments with a leading axis of `layout.lanes`.
 
-    Args:
-      function: takes one seed's state or variables, and its batch.
-      layout: the mesh, and the seeds on each device.
-      donate: says that the result is the next state, which takes the first argument's place and memory.
-      arithmetic: the precision and the determinism.
-
-    Returns:
-      A jitted function whose arguments and result have a leading axis of `layout.lanes`.
+    `donate` says that the result is the next state, which takes the first argument's place and memory.
     """
 
     def one_seed(*arguments: PyTree) -> PyTree:
-        with arithmetic.precision(), sharding_the_batch(layout.data_shards), convolving_locally(layout):
+        with arithmetic.precision(), sharding_the_batch(layout.data_shards), _convolving_locally(layout):
             return function(*arguments)
 
     def one_lane(*arguments: PyTree) -> PyTree:
@@ -93,3 +120,42 @@ def fetch(stacked: PyTree, layout: Layout, count: int) -> list[PyTree]:
     host = jax.device_get(stacked)
     # Copied, because on CPU these are views of buffers that the next step is given.
     return [jax.tree.map(lambda x, lane=lane: np.array(x[lane]), host) for lane in range(count)]
+
+
+@contextmanager
+def _convolving_locally(layout: Layout) -> Iterator[None]:
+    """Runs each grouped `nn.Conv` that is traced inside on one device's images at a time.
+
+    Given a sharded batch, XLA gathers both operands of such a kernel's gradient, and every device then
+    computes all of it. Under `shard_map`, each computes the part of its own images, and the parts are summed.
+    """
+
+    def intercept(
+        method: Callable[..., PyTree], args: PyTree, kwargs: PyTree, context: InterceptorContext
+    ) -> PyTree:
+        layer, mapped_axes = context.module, jax.sharding.get_abstract_mesh().manual_axes
+        if not (
+            type(layer) is nn.Conv and context.method_name == "__call__" and len(args) == 1 and not kwargs
+        ):
+            return method(*args, **kwargs)
+        (x,) = args
+        is_grouped = layer.feature_group_count > 1 or layout.seeds_per_device > 1  # as `vmap` makes them all
+        spatial_axes = 1 if isinstance(layer.kernel_size, int) else len(layer.kernel_size)
+        has_sharded_batch = x.ndim > spatial_axes + 1 and len(x) % layout.data_shards == 0
+        if not (is_grouped and has_sharded_batch) or "data" in mapped_axes:
+            return method(x)
+        unbound, variables = layer.unbind()
+        return jax.shard_map(
+            unbound.apply,
+            mesh=None if mapped_axes else layout.mesh,  # a nested map takes the mesh of the outer one
+            in_specs=(PartitionSpec(), PartitionSpec("data")),
+            out_specs=PartitionSpec("data"),
+            axis_names={"data"},
+            check_vma=False,
+        )(variables, x)
+
+    if layout.keeps_batch_whole:
+        yield
+    else:
+        with _TRACED_FOR(layout), nn.intercept_methods(intercept):
+            yield

@@ -1,16 +1,33 @@
-"""Checks the devices and the installed libraries."""
+"""Checks the installed libraries, the devices, and that a run could be stored."""
 
 import os
 import platform
+import shutil
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from importlib import metadata
+from pathlib import Path
+from typing import Literal
 
 import jax
 import loky
+import numpy as np
+from etils import epath
 
+from jaxgate._io.locking import sole_writer
 from jaxgate._io.machine import visible_gpus
+from jaxgate._io.storage import is_remote
 from jaxgate._kernels import build
-from jaxgate.doctor.check import Check
-from jaxgate.runs.claims import describe_environment
+from jaxgate._types import Json
+from jaxgate.devices import hosts
+from jaxgate.errors import InputError, RunError
+from jaxgate.runs.checkpoints import SeedCheckpoints
+from jaxgate.runs.claims import check_folder_name, describe_environment
+from jaxgate.runs.manifests import verified_record
+from jaxgate.runs.records import SeedRecord
 
 _OPTIONAL_LIBRARIES = ("tensorflow-datasets", "tensorflow", "tensorflow-cpu", "grain", "gcsfs", "libtpu")
 # Only these are reported, so that a bug report cannot carry a secret.
@@ -21,6 +38,21 @@ _VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "XLA_PYTHON_CLIENT_MEM_FRACTION",
 )
+_VALUES_SAVED = 250_000  # 1 MB
+_LITTLE_SPACE = 1e9
+
+
+@dataclass(frozen=True)
+class Check:
+    """One thing that was tried."""
+
+    name: str
+    status: Literal[
+        "ok", "warning", "failed", "skipped"
+    ]  # with a warning, training works but could be better
+    summary: str
+    advice: list[str] = field(default_factory=list)
+    facts: dict[str, Json] = field(default_factory=dict)  # the findings as numbers, for a bug report
 
 
 def check_versions() -> Check:
@@ -33,16 +65,6 @@ def check_versions() -> Check:
             versions[name] = installed.version
     listed = ", ".join(f"{name} {version}" for name, version in versions.items())
     return Check("versions", "ok", f"{listed}.", facts={"system": platform.platform(), **versions})
-
-
-def _advice_on_devices() -> list[str]:
-    if jax.default_backend() != "cpu":
-        return []
-    if visible_gpus():
-        return ["JAX does not use this machine's GPU. Install the 'cuda13' extra, or else 'cuda12'."]
-    if not build.load():
-        return ["The faster C++ kernels are off. Install a C++ compiler, and unset JAXGATE_NATIVE."]
-    return []
 
 
 def check_devices() -> Check:
@@ -63,5 +85,60 @@ def check_devices() -> Check:
         "cores": cores,
         "variables": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
     }
-    advice = _advice_on_devices()
+    advice = []
+    if device.platform == "cpu" and visible_gpus():
+        advice = ["JAX does not use this machine's GPU. Install the 'cuda13' extra, or else 'cuda12'."]
+    elif device.platform == "cpu" and not build.load():
+        advice = ["The faster C++ kernels are off. Install a C++ compiler, and unset JAXGATE_NATIVE."]
     return Check("devices", "warning" if advice else "ok", f"{summary}. CPU cores: {cores}.", advice, facts)
+
+
+@contextmanager
+def _scratch_folder(out: epath.Path) -> Iterator[epath.Path]:
+    """A new folder in `out`. It goes afterwards, with any folders that had to be made for it."""
+    scratch = out / hosts.on_primary(lambda: f".doctor-{uuid.uuid4().hex}")
+    missing = [] if is_remote(out) else [folder for folder in scratch.parents if not folder.exists()]
+    try:
+        yield scratch
+    finally:
+        if hosts.is_primary():
+            with suppress(OSError):
+                scratch.rmtree()
+                for folder in missing:
+                    Path(folder).rmdir()
+
+
+def _save_and_verify(folder: epath.Path) -> float:
+    """Returns the seconds that one save takes."""
+    checkpoints = SeedCheckpoints(folder, seed=0)
+    arrays = {"values": np.random.default_rng(0).random(_VALUES_SAVED, np.float32)}
+    with sole_writer(folder):
+        checkpoints.save(arrays, SeedRecord(0, step=1), keep=2)  # the first save also imports Orbax
+        started = time.perf_counter()
+        checkpoints.save(arrays, SeedRecord(0, step=2), keep=2)
+        seconds = time.perf_counter() - started
+        verified_record(checkpoints.path(2))
+    return seconds
+
+
+def check_output(out: epath.Path) -> Check:
+    """Locks a folder within `out`, saves a small checkpoint there, and has every process look for it."""
+    check_folder_name(out)
+    with _scratch_folder(out) as scratch:
+        try:
+            seconds = hosts.on_primary(lambda: _save_and_verify(scratch))
+        except (InputError, RunError, OSError) as error:
+            problem = str(error).replace(str(scratch), str(out))  # the user has never heard of that folder
+            return Check("output", "failed", problem, ["Choose an --out that this user can write to."])
+        is_seen_here = bool(SeedCheckpoints(scratch, seed=0).complete())
+        is_shared = bool(hosts.share(np.array([is_seen_here])).all())
+        free = None if is_remote(out) else hosts.on_primary(lambda: shutil.disk_usage(scratch).free)
+    facts = {"seconds_per_save": seconds, "free_bytes": free, "remote": is_remote(out)}
+    summary = f"A checkpoint of 1 MB was saved in {seconds:.1f} s, and read back."
+    if not is_shared:
+        advice = "Not every process sees it. Choose an --out on a shared file system, or under gs://."
+        return Check("output", "failed", summary, [advice], facts)
+    if free is not None and free < _LITTLE_SPACE:
+        advice = f"Only {free / 1e6:,.0f} MB are free. Make room, or choose another --out."
+        return Check("output", "warning", summary, [advice], facts)
+    return Check("output", "ok", summary, facts=facts)

@@ -2,16 +2,10 @@
 
 from jaxgate.layers.attention import MultiHeadAttention, SelfAttention
 from jaxgate.layers.batch_norm import BatchNorm
-from jaxgate.layers.block import ResidualBlock
-from jaxgate.layers.cbam import CBAM
-from jaxgate.layers.eca import ECA
-from jaxgate.layers.gated_norms import GatedGroupNorm, GatedLayerNorm
-from jaxgate.layers.iebn import IEBN
-from jaxgate.layers.layer_scale import LayerScale
-from jaxgate.layers.quotient import QuotientBlock
+from jaxgate.layers.block import QuotientBlock, ResidualBlock
+from jaxgate.layers.channel_gates import CBAM, ECA, SRM, LayerScale, SqueezeExcite
+from jaxgate.layers.gate import IEBN, GatedGroupNorm, GatedLayerNorm
 from jaxgate.layers.quotient_activation import quotient_activation
-from jaxgate.layers.squeeze_excite import SqueezeExcite
-from jaxgate.layers.srm import SRM
 
 __all__ = [
     "CBAM",

@@ -5,9 +5,8 @@ import math
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
-from jaxgate.layers._attend import attend, attend_to_visible
+from jaxgate._kernels.attention import Heads, attend, attend_to_visible
 from jaxgate.layers.attention_base import AttentionBase
 from jaxgate.layers.common import Kept, Positions, spatial_axes
 from jaxgate.layers.moments import example_mean, mean_so_far
@@ -104,20 +103,18 @@ def _attend_positions(
         average = mean_so_far if layer.causal else example_mean
         return jnp.broadcast_to(average(value, spatial_axes(x), mask), value.shape)
 
-    query = _split_heads(layer.dense(channels, "query")(x), num_heads)
-    key = _split_heads(layer.dense(channels, "key")(x), num_heads)
+    def split_heads(x: Positions) -> Heads:
+        return x.reshape(len(x), math.prod(x.shape[1:-1]), num_heads, channels // num_heads).swapaxes(1, 2)
+
+    query = split_heads(layer.dense(channels, "query")(x))
+    key = split_heads(layer.dense(channels, "key")(x))
     if layer.scaled:
         query = query * (channels / num_heads) ** -0.5
     layer.sow("intermediates", "query_and_key", (query, key))
-    value = _split_heads(value, num_heads)
+    value = split_heads(value)
     if mask is None and not layer.causal:
         attended = attend(query, key, value)
     else:
         kept = None if mask is None else mask.reshape(len(x), -1)
         attended = attend_to_visible(query, key, value, kept, layer.causal)
     return attended.swapaxes(1, 2).reshape(x.shape)
-
-
-def _split_heads(x: Positions, num_heads: int) -> Float[Array, "batch heads positions size"]:
-    batch, *spatial, channels = x.shape
-    return x.reshape(batch, math.prod(spatial), num_heads, channels // num_heads).swapaxes(1, 2)

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from flax.typing import Dtype, Initializer
 from jaxtyping import Array, Bool, Float
 
-from jaxgate.layers.common import Kept, Positions, check_choice, he_normal
-from jaxgate.layers.masks import position_mask, zero_masked
+from jaxgate.layers.common import Kept, Positions, check_choice, he_normal, position_mask, zero_masked
 from jaxgate.layers.moments import example_mean
 
 Residual = Literal["none", "plain", "weighted"]

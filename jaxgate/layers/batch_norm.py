@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgate._kernels import native, norm
-from jaxgate.layers.affine import Features, scale_and_bias
-from jaxgate.layers.masks import full_mask, tame_masked
+from jaxgate._kernels import native
+from jaxgate.layers.common import full_mask, tame_masked
 from jaxgate.layers.moments import (
-    Moments,
+    Features,
     Pool,
     Reduced,
     at_least_float32,
     batch_moments,
     example_mean,
     native_batch_moments,
+    scale_and_bias,
 )
 
 
@@ -66,17 +66,7 @@ class BatchNorm(nn.BatchNorm):
     def modulate(
         self, scale: Reduced, bias: Reduced, own_mean: Callable[[], Reduced], features: Features
     ) -> tuple[Reduced, Reduced]:
-        """Lets a subclass make the scale and bias depend on each example's mean.
-
-        Args:
-          scale: The learned scale.
-          bias: The learned bias.
-          own_mean: Computes each example's spatial mean. It costs nothing unless it is called.
-          features: Where the features lie in the input.
-
-        Returns:
-          The scale and bias to apply. This class leaves them as they are.
-        """
+        """Lets a subclass make the scale and bias depend on each example's mean. `own_mean` computes it."""
         return scale, bias
 
     @nn.compact
@@ -107,7 +97,10 @@ class BatchNorm(nn.BatchNorm):
         spatial_axes = features.other_axes[len(batch_axes) :]
         mask = full_mask(mask, x, features.axes)
 
-        running_mean, running_var = self._running_statistics(features)
+        stored_type = jnp.float32 if self.force_float32_reductions else self.param_dtype
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, features.shape, stored_type)
+        running_var = self.variable("batch_stats", "var", jnp.ones, features.shape, stored_type)
+        chex.assert_shape([running_mean.value, running_var.value], features.shape)
         scale, bias, dtype = scale_and_bias(self, x, features)
         x = tame_masked(at_least_float32(x), mask)
 
@@ -118,7 +111,9 @@ class BatchNorm(nn.BatchNorm):
             multiplier, bias = self._fold(var, scale, bias)
             return ((x - mean) * multiplier + bias).astype(dtype)
 
-        pool = self._pool(batch_axes)
+        pool = Pool(batch_axes, self.stats_group_size, self.axis_name, self.axis_index_groups)
+        if self.is_initializing():  # no mapped axis is bound yet, and the example need not fill a group
+            pool = Pool(batch_axes)
         channels_last = batch_axes == (0,) and features.axes == (x.ndim - 1,) and x.ndim > 2
         use_native = channels_last and mask is None and native.applies(x)
         moments = native_batch_moments(x, pool) if use_native else batch_moments(x, spatial_axes, pool, mask)
@@ -131,23 +126,10 @@ class BatchNorm(nn.BatchNorm):
         multiplier, bias = self._fold(moments.var, scale, bias)
         bias = bias - moments.offset * multiplier
         if use_native:
-            return _normalise_natively(x, moments, multiplier, bias).astype(dtype)
+            # The kernel wants operands for each example. Under shard_map, these also vary like x.
+            zeros = jnp.zeros_like(moments.example_mean)
+            return native.normalise(x, moments.shift + zeros, multiplier + zeros, bias + zeros).astype(dtype)
         return ((x - moments.shift) * multiplier + bias).astype(dtype)
-
-    @nn.nowrap
-    def _running_statistics(self, features: Features) -> tuple[nn.Variable[Array], nn.Variable[Array]]:
-        dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
-        mean = self.variable("batch_stats", "mean", jnp.zeros, features.shape, dtype)
-        var = self.variable("batch_stats", "var", jnp.ones, features.shape, dtype)
-        chex.assert_shape([mean.value, var.value], features.shape)
-        return mean, var
-
-    @nn.nowrap
-    def _pool(self, batch_axes: tuple[int, ...]) -> Pool:
-        if self.is_initializing():
-            # No mapped axis is bound during init, and the example input need not fill a group.
-            return Pool(batch_axes)
-        return Pool(batch_axes, self.stats_group_size, self.axis_name, self.axis_index_groups)
 
     @nn.nowrap
     def _update(
@@ -173,9 +155,3 @@ class BatchNorm(nn.BatchNorm):
             bias = bias + self.noise_shift * scale
         multiplier = lax.rsqrt(var + self.epsilon) * self.noise_scale * scale
         return multiplier, bias
-
-
-def _normalise_natively(x: Array, moments: Moments, multiplier: Reduced, bias: Reduced) -> Array:
-    # The kernel wants operands for each example. Under shard_map the zeros also mark them as varying like x.
-    zeros = jnp.zeros_like(moments.example_mean)
-    return norm.normalise(x, moments.shift + zeros, multiplier + zeros, bias + zeros)

@@ -37,14 +37,6 @@ def activate(x: FeatureMaps, kind: Activation, alpha: float) -> FeatureMaps:
     return nn.relu(x) if kind == "relu" else x
 
 
-def pad_shortcut(x: FeatureMaps, features: int, strides: int) -> FeatureMaps:
-    """He et al.'s option A: skip pixels, and pad the channels with zeros on both sides."""
-    extra = features - x.shape[-1]
-    if extra < 0:
-        raise ValueError(f"a 'pad' shortcut cannot narrow {x.shape[-1]} channels to {features}")
-    return jnp.pad(x[:, ::strides, ::strides], [(0, 0)] * 3 + [(extra // 2, extra - extra // 2)])
-
-
 def _with_zero_scale(norm: LayerFactory) -> LayerFactory:
     parameter = inspect.signature(norm).parameters.get("scale_init")
     if parameter is None:
@@ -119,10 +111,6 @@ class ResidualBlock(nn.Module):
         return store_value(activate(combined, self.output_activation, self.alpha))
 
     @nn.nowrap
-    def _convolve(self, x: FeatureMaps, shape: _Convolution, name: str) -> FeatureMaps:
-        return conv(**shape._asdict(), kernel_init=self.kernel_init, dtype=self.dtype, name=name)(x)
-
-    @nn.nowrap
     def _main_norm(self) -> LayerFactory:
         return self.norm or partial(BatchNorm, momentum=0.9, axis_name=self.axis_name, dtype=self.dtype)
 
@@ -136,8 +124,9 @@ class ResidualBlock(nn.Module):
                 _Convolution(self.bottleneck, 3, self.strides, self.groups),
                 _Convolution(self.features, 1),
             ]
+        convolve = partial(conv, kernel_init=self.kernel_init, dtype=self.dtype)
         for index, shape in enumerate(convolutions, 1):
-            x = self._convolve(x, shape, f"conv{index}")
+            x = convolve(**shape._asdict(), name=f"conv{index}")(x)
             is_last = index == len(convolutions)
             norm = self._main_norm()
             if is_last and self.zero_init_last:
@@ -159,8 +148,48 @@ class ResidualBlock(nn.Module):
         if self.shortcut == "pad":
             if self.combine == "multiply":
                 raise ValueError("a product cannot use the 'pad' shortcut: its new channels would stay zero")
-            return pad_shortcut(x, self.features, self.strides)
+            extra = self.features - x.shape[-1]  # He et al.'s option A: skip pixels, and pad the channels
+            if extra < 0:
+                raise ValueError(f"a 'pad' shortcut cannot narrow {x.shape[-1]} channels to {self.features}")
+            skipped = x[:, :: self.strides, :: self.strides]
+            return jnp.pad(skipped, [(0, 0)] * 3 + [(extra // 2, extra - extra // 2)])
         size = 1 if self.shortcut == "conv1x1" else 3
-        x = self._convolve(x, _Convolution(self.features, size, self.strides), "shortcut_conv")
+        convolve = partial(conv, kernel_init=self.kernel_init, dtype=self.dtype)
+        x = convolve(self.features, size, strides=self.strides, name="shortcut_conv")(x)
         x = apply_layer(self.shortcut_norm or self._main_norm(), x, name="shortcut_norm", train=train)
         return activate(x, self.shortcut_activation, self.alpha)
+
+
+class QuotientBlock(ResidualBlock):
+    """A block that learns a ratio and not a difference (the Quotient Network, arXiv 2506.00992).
+
+        ratio = quotient_activation(norm(conv(relu(norm(conv(x))))), alpha)
+        y     = shortcut(x) * ratio
+
+    It is a `ResidualBlock` with the defaults below, and takes the same fields and call arguments.
+
+    The ratio is positive, so where the shortcut is the identity a zero stays zero and no sign changes.
+    The input should therefore be positive, as it is after a stem that ends in `quotient_activation`.
+
+    Attributes:
+      shortcut: Where the shape changes, the shortcut is a 3x3 convolution and a norm.
+      branch_activation: The quotient activation keeps the ratio between 0 and `alpha`.
+      shortcut_activation: It keeps a projected shortcut positive. "none" is the placement ablation.
+      output_activation: Nothing follows the product.
+      combine: "add" gives the additive twin, which tests whether the gain comes from the product.
+
+    Examples:
+      >>> import jax, jax.numpy as jnp
+      >>> x = jnp.ones((2, 8, 8, 16))
+      >>> y, variables = QuotientBlock(32, strides=2).init_with_output(jax.random.key(0), x, train=True)
+      >>> y.shape
+      (2, 4, 4, 32)
+      >>> bool((y > 0).all())
+      True
+    """
+
+    shortcut: Shortcut = "conv3x3"
+    branch_activation: Activation = "quotient"
+    shortcut_activation: Activation = "quotient"
+    output_activation: Activation = "none"
+    combine: Combine = "multiply"

@@ -6,6 +6,7 @@ import flax.linen as nn
 import jax
 from flax.linen.module import InterceptorContext
 
+from jaxgate._types import PyTree
 from jaxgate.layers.gate import GATE_PARAMETERS, InstanceGate
 
 Path = tuple[str, ...]
@@ -13,34 +14,17 @@ Path = tuple[str, ...]
 
 
 def is_layer_call(context: InterceptorContext) -> bool:
-    """Tells a layer's forward pass from the other methods that Flax intercepts.
-
-    Args:
-      context: What `flax.linen.intercept_methods` says about the call.
-
-    Returns:
-      Whether the method is the `__call__` of a module that is bound to variables.
-    """
+    """Tells a layer's forward pass from the other methods that Flax intercepts."""
     return context.method_name == "__call__" and context.module.scope is not None
 
 
 def called_modules(run: Callable[[], object]) -> dict[Path, nn.Module]:
-    """Lists the modules that a function calls. The function is only traced, so nothing is computed.
-
-    Args:
-      run: Calls a model's `init` or `apply`.
-
-    Returns:
-      The modules by path, in the order of their first calls.
-    """
+    """The modules that `run` calls, by path and in the order of their first calls. It is only traced."""
     found: dict[Path, nn.Module] = {}
     applied_apart: list[nn.Module] = []
 
     def record(
-        method: Callable[..., object],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-        context: InterceptorContext,
+        method: Callable[..., object], args: PyTree, kwargs: PyTree, context: InterceptorContext
     ) -> object:
         module = context.module
         if applied_apart or not is_layer_call(context):
@@ -60,14 +44,7 @@ def called_modules(run: Callable[[], object]) -> dict[Path, nn.Module]:
 
 
 def frozen_gate_paths(run: Callable[[], object]) -> list[Path]:
-    """Finds the parameters of the frozen gates that a function calls.
-
-    Args:
-      run: Calls a model's `init` or `apply`.
-
-    Returns:
-      The parameters' paths within the collection "params".
-    """
+    """The paths, within "params", of the frozen gates that `run` calls."""
     paths: list[Path] = []
     for path, module in called_modules(run).items():
         if isinstance(module, InstanceGate) and module.frozen_gate:

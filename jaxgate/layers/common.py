@@ -1,13 +1,15 @@
-"""Small pieces that several layers and backbones share."""
+"""What several layers and backbones share: types, initializers, padding masks and the convolution."""
 
 import inspect
 from collections.abc import Callable, Collection
 from typing import TypeAlias
 
+import chex
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from flax.typing import Dtype, Initializer
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxgate._kernels.conv import conv_general_dilated
 from jaxgate._types import PyTree
@@ -28,16 +30,6 @@ torch_uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 def check_choice(field: str, value: object, choices: Collection[object]) -> None:
-    """Refuses a field's value unless it is one of the choices.
-
-    Args:
-      field: The field's name, for the message.
-      value: The value that was given.
-      choices: The values that are allowed.
-
-    Raises:
-      ValueError: The value is not allowed.
-    """
     if value not in choices:
         raise ValueError(f"{field} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
@@ -69,22 +61,7 @@ def conv(
     dtype: Dtype | None = None,
     dimensions: int = 2,
 ) -> nn.Conv:
-    """Makes a square convolution that is padded as PyTorch pads. Flax's "SAME" shifts the image at stride 2.
-
-    Args:
-      features: The number of output channels.
-      size: The kernel's height and width. Each side of the image gets `size // 2` zeros.
-      name: The layer's name.
-      strides: The step along each spatial axis.
-      groups: The number of groups into which the channels are split.
-      use_bias: Whether to add a bias.
-      kernel_init: The kernel's initializer.
-      dtype: The type to compute in.
-      dimensions: The number of spatial axes.
-
-    Returns:
-      The layer. On images, inside jaxgate's training step, it takes a faster form.
-    """
+    """A square convolution, padded as PyTorch pads. Flax's "SAME" shifts the image at stride 2."""
     return nn.Conv(
         features,
         (size,) * dimensions,
@@ -102,19 +79,10 @@ def conv(
 def apply_layer(
     factory: LayerFactory, x: Float[Array, "..."], *, name: str, train: bool
 ) -> Float[Array, "..."]:
-    """Makes a layer and calls it, passing the mode under whichever name the layer uses.
-
-    Args:
-      factory: Makes the layer.
-      x: The layer's input.
-      name: The layer's name, if the factory accepts one.
-      train: Whether the model is training. The layer gets it as `train`, or gets its opposite as
-        `use_running_average` or `deterministic`.
-
-    Returns:
-      The layer's output.
-    """
-    layer = factory(name=name) if _takes_name(factory) else factory()
+    """Makes a layer and calls it, passing the mode under whichever name the layer uses."""
+    parameters = inspect.signature(factory).parameters.values()
+    takes_name = any(each.name == "name" or each.kind is each.VAR_KEYWORD for each in parameters)
+    layer = factory(name=name) if takes_name else factory()
     return layer(x, **mode_arguments(layer.__call__, train))
 
 
@@ -125,15 +93,48 @@ def mode_arguments(call: Callable[..., object], train: bool) -> dict[str, bool]:
     return {keyword: value for keyword, value in modes.items() if keyword in accepted}
 
 
-def _takes_name(factory: LayerFactory) -> bool:
-    parameters = inspect.signature(factory).parameters
-    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    return "name" in parameters or takes_any_keyword
-
-
 class Tap(nn.Module):
     """The identity. It gives a value a module path, so that probes can read or perturb it."""
 
     def __call__(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        """Returns `x` unchanged."""
         return x
+
+
+def full_mask(
+    mask: ArrayLike | None, x: Float[Array, "*shape"], feature_axes: tuple[int, ...]
+) -> Bool[Array, "*shape"] | None:
+    """A norm's mask in the shape of `x`. It has one entry for each position, or broadcasts as in Flax."""
+    if mask is None:
+        return None
+    kept = jnp.asarray(mask, bool)
+    positions = tuple(size for axis, size in enumerate(x.shape) if axis not in feature_axes)
+    if kept.shape == positions:
+        kept = jnp.expand_dims(kept, feature_axes)
+    advice = f"the mask needs one entry for each position, {positions}, or must broadcast to the input"
+    chex.assert_is_broadcastable(kept.shape, x.shape, custom_message=advice)
+    return jnp.broadcast_to(kept, x.shape)
+
+
+def position_mask(mask: ArrayLike | None, x: Positions) -> Kept | None:
+    """The mask of a layer that keeps or drops whole positions, with a channel axis of size 1."""
+    if mask is None:
+        return None
+    kept = jnp.asarray(mask, bool)
+    positions = x.shape[:-1]
+    if kept.shape not in (positions, (*positions, 1)):
+        raise ValueError(f"the mask needs one entry for each position, {positions}; got {kept.shape}")
+    return kept.reshape(*positions, 1)
+
+
+def zero_masked(x: Float[Array, "*shape"], mask: Bool[Array, "*#shape"] | None) -> Float[Array, "*shape"]:
+    """Sets the entries of `x` to 0 where `mask` is False. Unlike a product, this also removes NaN."""
+    return x if mask is None else jnp.where(mask, x, 0)
+
+
+def tame_masked(x: Float[Array, "*shape"], mask: Bool[Array, "*shape"] | None) -> Float[Array, "*shape"]:
+    """Sets to 0 the masked entries that are NaN, infinite, or large enough to overflow.
+
+    A norm also normalises its masked entries, as in Flax. Even if nothing reads those outputs, the gradient
+    of the scale would hold 0 * NaN.
+    """
+    return x if mask is None else zero_masked(x, mask | jnp.isfinite(jnp.square(x)))

@@ -1,35 +1,30 @@
-"""Batch statistics that stay right for a large mean, under masks, in groups and across devices."""
+"""What norms share: statistics that hold for a large mean, under masks, in groups and across devices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+import flax.linen as nn
 import jax.numpy as jnp
+from flax.linen.dtypes import canonicalize_dtype
+from flax.typing import Axes, Dtype
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxgate._kernels.norm import example_sums
-from jaxgate._kernels.precision import at_least_float32 as at_least_float32
-from jaxgate._kernels.precision import wide_type as wide_type
-from jaxgate.layers.masks import zero_masked
+from jaxgate._kernels.native import example_sums
+from jaxgate._kernels.switch import at_least_float32 as at_least_float32
+from jaxgate.layers.common import zero_masked
 
 Reduced: TypeAlias = Float[Array, "*#shape"]
 """An array with the input's rank, in which the axes that were reduced have size 1."""
 
 
 class Moments(NamedTuple):
-    """The statistics of a batch. Its mean is `shift + offset`, kept in two parts for precision.
+    """The statistics of a batch. Its mean is `shift + offset`, kept in two parts for precision."""
 
-    Attributes:
-      shift: A first estimate of the mean. It is a constant, with no gradient.
-      offset: The mean of x - shift.
-      var: The biased variance.
-      example_mean: Each example's own mean over its spatial axes.
-    """
-
-    shift: Reduced
+    shift: Reduced  # a first estimate of the mean, with no gradient
     offset: Reduced
-    var: Reduced
+    var: Reduced  # biased
     example_mean: Reduced
 
 
@@ -40,16 +35,7 @@ def _sum(x: Array, axes: tuple[int, ...], mask: Array | None) -> Array:
 def example_mean(
     x: Float[Array, "*shape"], axes: tuple[int, ...], mask: Bool[Array, "*#shape"] | None
 ) -> Reduced:
-    """Averages each example over its spatial axes.
-
-    Args:
-      x: The batch.
-      axes: The axes to average over.
-      mask: True for the entries that count, or None if all do.
-
-    Returns:
-      The means. An example that is masked whole has a mean of 0.
-    """
+    """Averages each example over `axes`. One that is masked whole has a mean of 0."""
     if mask is None:
         return x.mean(axes, keepdims=True)
     sums = _sum(x, axes, mask)
@@ -60,16 +46,7 @@ def example_mean(
 def mean_so_far(
     x: Float[Array, "*shape"], axes: tuple[int, ...], mask: Bool[Array, "*#shape"] | None
 ) -> Float[Array, "*shape"]:
-    """Averages, at each position, that position and those before it. Several axes are read row by row.
-
-    Args:
-      x: The batch.
-      axes: The spatial axes.
-      mask: True for the entries that count, or None if all do.
-
-    Returns:
-      The means. Before the first entry that counts, the mean is 0.
-    """
+    """Averages, at each position, that position and those before it. Several axes are read row by row."""
     front = tuple(range(len(axes)))
 
     def running_sum(values: Array) -> Array:
@@ -85,32 +62,15 @@ def mean_so_far(
 
 @dataclass(frozen=True)
 class Pool:
-    """Says which examples share statistics.
+    """Says which examples share statistics. The last three fields are those of `BatchNorm`."""
 
-    Attributes:
-      batch_axes: The batch axis, or nothing where `vmap` hides it.
-      group_size: If set, only each run of this many consecutive examples shares statistics.
-      axis_name: The mapped axis over which devices share statistics.
-      axis_index_groups: If set, only the devices within each of these groups share statistics.
-    """
-
-    batch_axes: tuple[int, ...]
+    batch_axes: tuple[int, ...]  # empty where `vmap` hides the batch
     group_size: int | None = None
     axis_name: str | tuple[str, ...] | None = None
     axis_index_groups: Sequence[Sequence[int]] | None = None
 
     def total(self, per_example: Reduced) -> Reduced:
-        """Sums a value over the examples that share statistics.
-
-        Args:
-          per_example: The value for each example.
-
-        Returns:
-          The sums, in a shape that broadcasts against the batch.
-
-        Raises:
-          ValueError: The group size does not divide the batch.
-        """
+        """Sums a value over the examples that share statistics."""
         if self.group_size is None:
             return self._across_devices(per_example.sum(self.batch_axes, keepdims=True))
         batch = per_example.shape[self.batch_axes[0]] if self.batch_axes else 1
@@ -123,14 +83,7 @@ class Pool:
         return jnp.moveaxis(by_example, 0, batch_axis)
 
     def average_groups(self, statistic: Reduced) -> Float[Array, "..."]:
-        """Averages a statistic over the groups, for the running average.
-
-        Args:
-          statistic: A mean or a variance, made from the sums that `total` gave.
-
-        Returns:
-          One value for each feature, the same on every device.
-        """
+        """Averages a statistic over the groups, for the running average."""
         if self.group_size is None:
             return statistic
         local = statistic.mean(self.batch_axes)
@@ -149,15 +102,6 @@ def batch_moments(
 
     The moments are exact for any constant shift. So the first pass needs no gradient, derivatives of
     every order stay right, and the backward pass is as short as a hand-written one.
-
-    Args:
-      x: The batch.
-      spatial: The axes that are neither the batch nor features.
-      pool: Which examples share statistics.
-      mask: True for the entries that count, or None if all do.
-
-    Returns:
-      The batch's mean and variance, and each example's own mean.
     """
     sums = _sum(lax.stop_gradient(x), spatial, mask)
     if mask is None:
@@ -170,45 +114,70 @@ def batch_moments(
     # Masked before squaring, or a masked NaN would reach the gradient.
     second = jnp.square(zero_masked(centred, mask)).sum(spatial, keepdims=True)
     first = _sum(centred, spatial, mask)
-    return pooled_moments(shift, counts, first, second, pool)
+    return _pooled(shift, counts, first, second, pool)
 
 
 def native_batch_moments(x: Float[Array, "batch *pixels channels"], pool: Pool) -> Moments:
-    """Takes the same statistics as `batch_moments` through the C++ kernels, which read the batch once.
-
-    Args:
-      x: The batch, with no mask.
-      pool: Which examples share statistics.
-
-    Returns:
-      The batch's mean and variance, and each example's own mean.
-    """
-    sums = example_sums(x)
-    counts = jnp.full_like(sums.centre, x.size // sums.centre.size)
-    shift = pool.total(sums.centre) / pool.total(jnp.ones_like(sums.centre))
+    """Takes the same statistics as `batch_moments` through the C++ kernels, which read the batch once."""
+    centre, first, second = example_sums(x)
+    counts = jnp.full_like(centre, x.size // centre.size)
+    shift = pool.total(centre) / pool.total(jnp.ones_like(centre))
 
     # Each example was summed around its own centre. Move the sums to the shift that the pool shares.
-    gap = sums.centre - shift
-    first = sums.first + counts * gap
-    second = sums.second + gap * (2 * sums.first + counts * gap)
-    return pooled_moments(shift, counts, first, second, pool)
+    gap = centre - shift
+    first, second = first + counts * gap, second + gap * (2 * first + counts * gap)
+    return _pooled(shift, counts, first, second, pool)
 
 
-def pooled_moments(shift: Reduced, counts: Reduced, first: Reduced, second: Reduced, pool: Pool) -> Moments:
-    """Combines the sums of single examples into the statistics of their pool.
-
-    Args:
-      shift: The constant around which the sums were taken.
-      counts: The number of entries in each example's sums.
-      first: Each example's sum of x - shift.
-      second: Each example's sum of the square of x - shift.
-      pool: Which examples share statistics.
-
-    Returns:
-      The batch's mean and variance, and each example's own mean.
-    """
+def _pooled(shift: Reduced, counts: Reduced, first: Reduced, second: Reduced, pool: Pool) -> Moments:
+    """The statistics of a pool, from each example's sums of x - shift and of its square."""
     count = jnp.maximum(pool.total(counts), 1)
     offset = pool.total(first) / count
     var = jnp.maximum(pool.total(second) / count - jnp.square(offset), 0)
     own_mean = jnp.where(counts > 0, shift + first / jnp.maximum(counts, 1), 0)
     return Moments(shift, offset, var, own_mean)
+
+
+class Features(NamedTuple):
+    """Where the features lie in an input of a given shape."""
+
+    axes: tuple[int, ...]  # counted from the front, and in order
+    input_shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, x: Float[Array, "..."], axes: Axes) -> "Features":
+        listed = [axes] if isinstance(axes, int) else list(axes)
+        if not all(-x.ndim <= axis < x.ndim for axis in listed):
+            raise ValueError(f"axis {axes} is out of range for an input of shape {x.shape}")
+        return cls(tuple(sorted({axis % x.ndim for axis in listed})), x.shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of a variable that has one value for each feature."""
+        return tuple(self.input_shape[axis] for axis in self.axes)
+
+    @property
+    def other_axes(self) -> tuple[int, ...]:
+        """The batch axis and the spatial axes, in order."""
+        return tuple(axis for axis in range(len(self.input_shape)) if axis not in self.axes)
+
+    def expand(self, per_feature: Float[Array, "*features"]) -> Reduced:
+        """Makes a variable broadcast against the input."""
+        return jnp.expand_dims(at_least_float32(per_feature), self.other_axes)
+
+
+def scale_and_bias(
+    norm: nn.BatchNorm | nn.GroupNorm | nn.LayerNorm, x: Float[Array, "..."], features: Features
+) -> tuple[Reduced, Reduced, Dtype]:
+    """Declares a norm's `scale` and `bias` as Flax does. Returns them, and the type of the norm's output."""
+    scale = jnp.ones(features.shape)
+    bias = jnp.zeros(features.shape)
+    declared = []
+    if norm.use_scale:
+        scale = norm.param("scale", norm.scale_init, features.shape, norm.param_dtype)
+        declared.append(scale)
+    if norm.use_bias:
+        bias = norm.param("bias", norm.bias_init, features.shape, norm.param_dtype)
+        declared.append(bias)
+    output_dtype = canonicalize_dtype(x, *declared, dtype=norm.dtype)
+    return features.expand(scale), features.expand(bias), output_dtype

@@ -10,10 +10,7 @@ from jaxgate.config.components import Settings
 from jaxgate.errors import InputError
 from jaxgate.layers.common import LayerFactory
 from jaxgate.models import parts
-from jaxgate.models.backbone import Backbone
-from jaxgate.models.densenet import DenseNet
-from jaxgate.models.preresnet import PreResNet
-from jaxgate.models.resnet import ResNet
+from jaxgate.models.backbone import Backbone, DenseNet, PreResNet, ResNet
 
 FAMILIES = ("resnet", "cifar_resnet", "small_stem_resnet", "resnext", "preresnet", "densenet")
 IMAGENET_STAGES = {

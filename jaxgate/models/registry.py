@@ -1,10 +1,13 @@
-"""Builds a model from its name and options."""
+"""Builds a model from its name and options: a bundled one, or the user's own for linen or NNX."""
 
+import inspect
 import logging
 import math
 import re
+import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -13,12 +16,11 @@ from flax.typing import Dtype
 
 from jaxgate._types import PyTree, Variables
 from jaxgate.config import ModelConfig
-from jaxgate.config.components import Component, Settings, no_effect
+from jaxgate.config.components import Component, Settings, Slot, no_effect
 from jaxgate.config.references import as_part
 from jaxgate.config.validation import validate
 from jaxgate.errors import InputError, suggestion
 from jaxgate.models.families import FAMILIES, IMAGENET_STAGES, build_backbone
-from jaxgate.models.own_model import build_own_model
 
 MAX_DEPTH = 2000
 MODEL_NAMES = (
@@ -28,17 +30,13 @@ MODEL_NAMES = (
 _BUNDLED_NAME = re.compile(f"({'|'.join(FAMILIES)})([0-9]{{1,9}})")
 
 log = logging.getLogger(__name__)
+# A bundled model's name is a family and any depth, so it is parsed and not looked up.
+_OWN_MODEL: Slot[nn.Module] = Slot("name", "options", bundled={})
 
 
 @dataclass(frozen=True)
 class ResolvedModel:
-    """What a `ModelConfig` comes to.
-
-    Attributes:
-      module: the network.
-      components: the parts that it is made of.
-      unused_keys: the settings that have no effect on it.
-    """
+    """What a `ModelConfig` comes to: the network, its parts, and the settings that have no effect on it."""
 
     module: nn.Module
     components: list[Component[nn.Module]]
@@ -59,7 +57,7 @@ def resolve_model(
     settings = Settings(config, "model")
     name = settings.take("name")
     if ":" in name:
-        module, part = build_own_model(settings, num_classes, dtype)
+        module, part = _build_own_model(settings, num_classes, dtype)
         return ResolvedModel(module, [part], [])
     match = _BUNDLED_NAME.fullmatch(name)
     if match is None:
@@ -170,3 +168,51 @@ def check_model(model: nn.Module, image_shape: tuple[int, ...], num_classes: int
 def count_parameters(params: PyTree) -> int:
     """The number of values in `params`, a tree of arrays or of their shapes."""
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(params))
+
+
+def _build_own_model(
+    settings: Settings, num_classes: int, dtype: Dtype | None
+) -> tuple[nn.Module, Component[nn.Module]]:
+    """The model that `model.name` names, and its component. A factory that takes `rngs` is NNX's."""
+    other_keys = [key for key in ModelConfig.model_fields if key not in ("name", "options")]
+    settings.refuse(other_keys, "with your own model; pass its settings in model.options")
+    try:
+        part = _OWN_MODEL.fill(settings)
+    except InputError as error:
+        cause = error.__cause__
+        frames = traceback.walk_tb(cause.__traceback__ if isinstance(cause, ImportError) else None)
+        if any(frame.f_globals.get("__name__") == "flax.nnx" for frame, _ in frames):
+            raise InputError(
+                f"{error}. For a JAX under which flax.nnx imports, install the 'nnx' extra"
+            ) from error
+        raise
+    signature = _constructor_signature(part.factory)
+    takes_any_keyword = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    if "num_classes" in signature.parameters or takes_any_keyword:
+        part = part.offered(num_classes=num_classes)
+    if dtype is not None and "dtype" in signature.parameters:
+        part = replace(part, options={"dtype": dtype, **part.options})
+    try:
+        if "rngs" in signature.parameters:
+            from jaxgate.nnx import LinenModel  # flax.nnx does not import under every JAX
+
+            signature.bind(rngs=None, **part.bind().keywords)  # it is built later, so check its options here
+            return LinenModel(part.bind()), part  # type: ignore[arg-type]
+        module = part.bind()()
+    except (TypeError, ImportError) as error:
+        raise InputError(f"cannot build {part.name!r}: {error}") from error
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"{part.name!r} must return a flax.linen.Module; got {type(module).__name__}. The factory of an "
+            "NNX model must have the argument rngs, so that each seed gets its own weights."
+        )
+    return module, part
+
+
+def _constructor_signature(factory: Callable[..., object]) -> inspect.Signature:
+    """A class is read by its `__init__`, since NNX's metaclass shows only (*args, **kwargs)."""
+    if isinstance(factory, partial) and isinstance(factory.func, type):
+        return inspect.signature(partial(factory.func.__init__, None, *factory.args))  # type: ignore[misc]
+    if isinstance(factory, type):
+        return _constructor_signature(partial(factory))
+    return inspect.signature(factory)

@@ -9,11 +9,22 @@ except ImportError as error:
     ) from error
 
 from jaxgate.layers import quotient_activation
-from jaxgate.nnx.attention import CBAM, ECA, SRM, LayerScale, MultiHeadAttention, SelfAttention, SqueezeExcite
-from jaxgate.nnx.blocks import QuotientBlock, ResidualBlock
-from jaxgate.nnx.linen_model import LinenModel
-from jaxgate.nnx.norms import IEBN, BatchNorm, GatedGroupNorm, GatedLayerNorm
-from jaxgate.nnx.variables import load_linen_variables, to_linen_variables
+from jaxgate.nnx.bridge import LinenModel, load_linen_variables, to_linen_variables
+from jaxgate.nnx.layers import (
+    CBAM,
+    ECA,
+    IEBN,
+    SRM,
+    BatchNorm,
+    GatedGroupNorm,
+    GatedLayerNorm,
+    LayerScale,
+    MultiHeadAttention,
+    QuotientBlock,
+    ResidualBlock,
+    SelfAttention,
+    SqueezeExcite,
+)
 
 __all__ = [
     "CBAM",

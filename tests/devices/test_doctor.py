@@ -3,10 +3,11 @@ import json
 import jax
 import pytest
 
+import jaxgate.doctor
 from jaxgate.cli import doctor
 from jaxgate.config import ModelConfig
 from jaxgate.data import load_dataset
-from jaxgate.doctor import examination, machine, sharding, speed
+from jaxgate.doctor import machine, steps
 from jaxgate.training import candidates
 from tests.helpers import prepared, tiny, write_config
 
@@ -14,8 +15,8 @@ from tests.helpers import prepared, tiny, write_config
 @pytest.fixture(autouse=True)
 def brief_timing(monkeypatch):
     monkeypatch.setattr(candidates, "_SECONDS_TIMED", 0.01)
-    monkeypatch.setattr(speed, "_SECONDS_OF_INPUT", 0.01)
-    monkeypatch.setattr(speed, "_SECONDS_FOR_LAYOUTS", 1e9)
+    monkeypatch.setattr(steps, "_SECONDS_OF_INPUT", 0.01)
+    monkeypatch.setattr(steps, "_SECONDS_FOR_LAYOUTS", 1e9)
 
 
 def test_every_check_runs_and_nothing_is_left(cli, tmp_path):
@@ -36,8 +37,8 @@ def test_every_check_runs_and_nothing_is_left(cli, tmp_path):
 
 def test_a_bad_folder_or_a_crash_fails_its_check_alone(cli, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.setattr(examination, "check_sharding", lambda *arguments: 1 / 0)
-    monkeypatch.setattr(examination, "check_speed", lambda run: [])
+    monkeypatch.setattr(jaxgate.doctor, "check_sharding", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(jaxgate.doctor, "check_speed", lambda run: [])
     monkeypatch.setattr(machine, "visible_gpus", lambda: ["0"])
     text = cli("doctor", "quickstart", "--out", tmp_path / "file" / "runs", status=1)
     assert "cannot use" in text and "ZeroDivisionError" in text and "checks failed: output, sharding" in text
@@ -59,15 +60,15 @@ def test_a_named_model_takes_none_of_the_samples_settings():
 
 
 def test_a_sharded_step_that_disagrees_fails(monkeypatch):
-    change = sharding._change_in_one_step
+    change = steps._change_in_one_step
 
     def with_summed_gradients(candidate, start):
         found = change(candidate, start)
         return found | {"params": jax.tree.map(lambda x: x * candidate.layout.data_shards, found["params"])}
 
-    monkeypatch.setattr(sharding, "_change_in_one_step", with_summed_gradients)
+    monkeypatch.setattr(steps, "_change_in_one_step", with_summed_gradients)
     config = tiny({"seeds": 2})
-    check = sharding.check_sharding(config, load_dataset(config.data))
+    check = steps.check_sharding(config, load_dataset(config.data))
     assert check.status == "failed" and check.facts["gap"] == pytest.approx(7, rel=1e-3)
 
 
@@ -75,15 +76,15 @@ def test_a_sharded_step_that_disagrees_fails(monkeypatch):
 def test_a_gap_is_judged_against_what_rounding_does_to_the_network(monkeypatch, by_rounding, status):
     """A correct step of ResNet-164 differs by 8% on two devices."""
     gaps = iter([0.08, by_rounding])
-    monkeypatch.setattr(sharding, "_relative_gap", lambda found, expected: next(gaps))
+    monkeypatch.setattr(steps, "_relative_gap", lambda found, expected: next(gaps))
     config = tiny({"seeds": 2})
-    assert sharding.check_sharding(config, load_dataset(config.data)).status == status
+    assert steps.check_sharding(config, load_dataset(config.data)).status == status
 
 
 def test_a_faster_layout_is_advised(monkeypatch):
     monkeypatch.setattr(candidates.Candidate, "device_bytes", 1)
     monkeypatch.setattr(candidates.Candidate, "seconds_per_step", 1)
-    check, _ = speed.check_speed(prepared(tiny({"seeds": 2})))
+    check, _ = steps.check_speed(prepared(tiny({"seeds": 2})))
     assert check.advice == [
         "Try mesh.seed=1 mesh.data=1 mesh.seeds_per_device=2, which ran 2.0 times as fast."
     ]

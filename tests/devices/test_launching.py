@@ -11,7 +11,7 @@ from jaxgate import InputError
 from jaxgate._io import locking
 from jaxgate.data.cache import cached_array
 from jaxgate.devices import hosts, runtime
-from jaxgate.devices.slurm import gpus_of_this_task
+from jaxgate.devices.hosts import gpus_of_this_task
 from jaxgate.errors import RunError
 
 

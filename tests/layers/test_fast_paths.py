@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxgate._kernels import attention, cudnn
+from jaxgate._kernels import attention
 from jaxgate._kernels.switch import fast_paths
-from jaxgate.layers import _attend
 from jaxgate.layers.common import conv
 from tests.helpers import normal, random_variables, relative_error, value_and_gradients
 
@@ -40,10 +39,10 @@ def test_convolution(shape, size, strides, dtype):
 
 
 KERNELS = {
-    "by_image": _attend.by_image,
-    "by_query_block": _attend.by_query_block,
+    "by_image": attention.by_image,
+    "by_query_block": attention.by_query_block,
     "by_tile": attention.by_tile,
-    "fused_layout": partial(cudnn.attend, implementation="xla"),
+    "fused_layout": partial(attention.by_cudnn, implementation="xla"),
 }
 
 
@@ -60,7 +59,7 @@ def test_attention(kernel, shape):
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs a GPU")
 def test_cudnn_attention():
     arguments = [normal(2, 2, 64, 16, seed=seed).astype(jnp.bfloat16) for seed in range(3)]
-    if not cudnn.applies(arguments[0]):
+    if not attention.suits_cudnn(arguments[0]):
         pytest.skip("needs Ampere or later")
-    plain = value_and_gradients(_attend.by_query_block, *arguments)
-    assert relative_error(value_and_gradients(cudnn.attend, *arguments), plain) < 3e-2
+    plain = value_and_gradients(attention.by_query_block, *arguments)
+    assert relative_error(value_and_gradients(attention.by_cudnn, *arguments), plain) < 3e-2

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxgate
-from jaxgate.layers import _attend
+from jaxgate._kernels import attention
 from jaxgate.testing import assert_causal
 from tests.helpers import forward, normal, random_variables, value_and_gradients
 
@@ -150,12 +150,12 @@ def test_a_long_sequence_is_attended_in_blocks_with_the_same_result(monkeypatch)
     heads, kept = normal(3, 2, 2, 7, 3), normal(2, 7) > -0.5
 
     def observe():
-        return value_and_gradients(lambda *heads: _attend.attend_to_visible(*heads, kept, True), *heads)
+        return value_and_gradients(lambda *heads: attention.attend_to_visible(*heads, kept, True), *heads)
 
     whole = observe()
-    monkeypatch.setattr(_attend, "_SCORES_PER_BLOCK", 2 * 2 * 7 * 3)
+    monkeypatch.setattr(attention, "_SCORES_PER_BLOCK", 2 * 2 * 7 * 3)
     chex.assert_trees_all_close(observe(), whole, atol=1e-5)
-    monkeypatch.setattr(_attend, "_MAX_BLOCKS_WITHOUT_A_LOOP", 2)
+    monkeypatch.setattr(attention, "_MAX_BLOCKS_WITHOUT_A_LOOP", 2)
     chex.assert_trees_all_close(observe(), whole, atol=1e-5)
 
 

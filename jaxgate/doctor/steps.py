@@ -1,6 +1,9 @@
-"""Checks that a step on a sharded batch gives what one device gives, and repeats no work."""
+"""Checks a run's step: that sharding keeps its result, which layout is fastest, and that input keeps up."""
 
 import re
+import time
+from contextlib import closing
+from typing import TypedDict
 
 import jax
 import numpy as np
@@ -8,11 +11,13 @@ import numpy as np
 from jaxgate._types import PyTree, Variables
 from jaxgate.config import Config, MeshConfig, OptimizerConfig
 from jaxgate.data import Dataset
-from jaxgate.devices import sweep
+from jaxgate.devices import hosts, sweep
 from jaxgate.devices.mesh import Layout, most_sharded_layout
-from jaxgate.doctor.check import Check
+from jaxgate.doctor.machine import Check
 from jaxgate.training.candidates import Candidate, usable_bytes
-from jaxgate.training.preparing import prepare_run
+from jaxgate.training.feeds import TrainingFeed
+from jaxgate.training.layouts import decide_layout, describe, widest_vmap
+from jaxgate.training.preparing import PreparedRun, prepare_run
 from jaxgate.training.program import empty_totals
 from jaxgate.training.state import TrainState
 
@@ -21,6 +26,10 @@ _HARMLESS_GAP = 0.01
 _MARGIN_OVER_ROUNDING = 3
 _GAP_OF_A_FAULT = 0.5  # the least that a missing or doubled sum over devices gives
 _COMPARED = ("params", "batch_stats")
+_SECONDS_FOR_LAYOUTS = 40  # no further layout is begun after this
+_GAIN_WORTH_ADVICE = 1.15  # a brief timing is not more exact than this
+_SECONDS_OF_INPUT = 2.0
+_BATCHES_OF_INPUT = (8, 200)  # the fewest and the most
 
 
 def _exposing_the_gradient(config: Config) -> Config:
@@ -100,3 +109,86 @@ def check_sharding(config: Config, dataset: Dataset) -> Check:
         )
         return Check("sharding", "warning", summary, [advice], facts)
     return Check("sharding", "ok", summary, facts=facts)
+
+
+class _Timing(TypedDict):
+    description: str
+    settings: str
+    images_per_second: float
+    device_bytes: float
+
+
+def _time(candidate: Candidate) -> _Timing:
+    run, layout = candidate.run, candidate.layout
+    return _Timing(
+        description=describe(layout, len(run.seeds), run.batching.images),
+        settings=(
+            f"mesh.seed={layout.rows} mesh.data={layout.data_shards} "
+            f"mesh.seeds_per_device={layout.seeds_per_device}"
+        ),
+        images_per_second=len(run.seeds) * run.batching.images / candidate.seconds_for_all_seeds,
+        device_bytes=candidate.device_bytes,
+    )
+
+
+def _line(timing: _Timing) -> str:
+    rate, megabytes = timing["images_per_second"], timing["device_bytes"] / 1e6
+    return f"{timing['description']}: {rate:,.0f} images/s, in {megabytes:,.1f} MB a device."
+
+
+def _check_layouts(chosen: Candidate, reasons: list[str]) -> Check:
+    started, limit = time.monotonic(), usable_bytes()
+    timings = {chosen.layout: _time(chosen)}
+    taking_turns = Candidate(chosen.run, Layout(chosen.layout.mesh, seeds_per_device=1))
+    most_sharded = Candidate(chosen.run, most_sharded_layout(chosen.run.batching.images))
+    for make in (lambda: taking_turns, lambda: widest_vmap(taking_turns, limit), lambda: most_sharded):
+        other = make()  # only now, since finding the widest `vmap` takes compilations
+        if other is not None and other.layout not in timings and other.device_bytes <= limit:
+            timings[other.layout] = _time(other)
+        if hosts.on_primary(lambda: time.monotonic() - started > _SECONDS_FOR_LAYOUTS):
+            break
+
+    own, *others = timings.values()
+    about_own = " ".join([f"Chosen: {_line(own)}", *reasons])
+    summary = "\n".join([about_own, *(f"Other: {_line(other)}" for other in others)])
+    facts = {"chosen": own, "others": others}
+    fastest = max(timings.values(), key=lambda timing: timing["images_per_second"])
+    gain = fastest["images_per_second"] / own["images_per_second"]
+    if gain < _GAIN_WORTH_ADVICE:
+        return Check("layouts", "ok", summary, facts=facts)
+    advice = [f"Try {fastest['settings']}, which ran {gain:.1f} times as fast."]
+    return Check("layouts", "warning", summary, advice, facts)
+
+
+def _check_input(chosen: Candidate) -> Check:
+    """Makes batches with no training beside them, and compares their rate with the step's."""
+    run, layout = chosen.run, chosen.layout
+    feed = TrainingFeed(run.dataset, run.batching, layout)
+    fewest, most = _BATCHES_OF_INPUT
+    with closing(feed.batches(range(layout.lanes), range(1 + most))) as batches:
+        jax.block_until_ready(next(batches))  # starts the decoders
+        started, count = time.perf_counter(), 0
+        for count, batch in enumerate(batches, start=1):
+            jax.block_until_ready(batch)
+            if count >= fewest and time.perf_counter() - started > _SECONDS_OF_INPUT:
+                break
+        own_seconds = (time.perf_counter() - started) / count
+    seconds_per_batch = hosts.largest(own_seconds)
+
+    images = layout.lanes * run.batching.images
+    supplied, wanted = images / seconds_per_batch, images / chosen.seconds_per_step
+    summary = f"The input gives {supplied:,.0f} images/s, and the step takes {wanted:,.0f}."
+    facts = {"supplied_images_per_second": supplied, "wanted_images_per_second": wanted}
+    if supplied < wanted and feed.advice_if_slow:
+        return Check("input", "warning", summary, [feed.advice_if_slow], facts)
+    return Check("input", "ok", summary, facts=facts)
+
+
+def check_speed(run: PreparedRun) -> list[Check]:
+    """Times the layout that the run would take against the others, and then its input."""
+    choice = decide_layout(run)
+    chosen = Candidate(run, choice.layout)
+    if chosen.device_bytes > usable_bytes():
+        advice = ["Lower train.batch_size or mesh.seeds_per_device, or set train.dtype=bfloat16."]
+        return [Check("layouts", "failed", "The step does not fit in a device's memory.", advice)]
+    return [_check_layouts(chosen, choice.reasons), _check_input(chosen)]

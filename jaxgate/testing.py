@@ -1,19 +1,26 @@
-"""Checks that no output of a model depends on a later input."""
+"""Assertions for the tests of a model that uses jaxgate's layers."""
 
 import math
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 
+import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import errors
-from jaxtyping import Array, Shaped
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Array, Float, Shaped
 
 from jaxgate._types import PyTree, Variables
+from jaxgate.layers.calls import Path, frozen_gate_paths
 from jaxgate.layers.common import mode_arguments
+
+__all__ = ["assert_causal", "assert_frozen_gates_hold", "assert_frozen_gradients_zero", "assert_gates_learn"]
 
 Sequences = Shaped[Array | np.ndarray, "batch length ..."]
 
@@ -23,6 +30,139 @@ _MISSING_VARIABLES = (
     errors.ScopeCollectionNotFound,
     errors.ScopeParamNotFoundError,
 )
+
+
+def assert_frozen_gradients_zero(
+    model: nn.Module, variables: Variables, x: Float[Array, "batch ..."], **call: object
+) -> None:
+    """Checks that the parameters of a model's frozen gates have gradients of exactly zero.
+
+    Args:
+      model: A model or a single layer, which returns one array.
+      variables: The model's variables.
+      x: An input.
+      **call: The model's other call arguments. If there are none, it is called with `train=True`.
+
+    Raises:
+      AssertionError: The model has no frozen gate, or a gradient reaches one.
+    """
+    subject = _Subject(model, variables, x, call)
+    gradients = subject.gradients_by_path()
+    frozen = {"/".join(path): gradients[path] for path in subject.frozen_paths(required=True)}
+    chex.assert_trees_all_equal(frozen, jax.tree.map(jnp.zeros_like, frozen))
+
+
+def assert_frozen_gates_hold(
+    model: nn.Module,
+    variables: Variables,
+    x: Float[Array, "batch ..."],
+    optimizer: optax.GradientTransformation,
+    steps: int = 5,
+    **call: object,
+) -> None:
+    """Checks that training does not move a model's frozen gates, even through weight decay.
+
+    It trains the model briefly, and then puts the gates' parameters back to where they started. That must
+    leave the output exactly as it was.
+
+    Args:
+      model: A model or a single layer, which returns one array.
+      variables: The model's variables.
+      x: An input.
+      optimizer: The optimizer to train with.
+      steps: How many steps to take.
+      **call: The model's other call arguments. If there are none, it is called with `train=True`.
+
+    Raises:
+      AssertionError: The model has no frozen gate, its output is not finite, or a frozen gate moved.
+
+    Examples:
+      >>> import jaxgate
+      >>> layer = jaxgate.IEBN(frozen_gate=True)
+      >>> x = jax.random.normal(jax.random.key(0), (4, 2, 2, 3))
+      >>> variables = layer.init(jax.random.key(1), x, use_running_average=False)
+      >>> assert_frozen_gates_hold(layer, variables, x, optax.adamw(0.1), use_running_average=False)
+    """
+    subject = _Subject(model, variables, x, call)
+    frozen_paths = subject.frozen_paths(required=True)
+
+    @jax.jit
+    def step(params: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+        updates, state = optimizer.update(jax.grad(subject.loss)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    trained, state = variables["params"], optimizer.init(variables["params"])
+    for _ in range(steps):
+        trained, state = step(trained, state)
+
+    initial = flatten_dict(variables["params"])
+    initial_gates = {path: initial[path] for path in frozen_paths}
+    with_initial_gates = unflatten_dict(flatten_dict(trained) | initial_gates)
+
+    output = jax.jit(subject.output)
+    trained_output = output(trained)
+    chex.assert_tree_all_finite(trained_output)
+    chex.assert_trees_all_equal(trained_output, output(with_initial_gates))
+
+
+def assert_gates_learn(
+    model: nn.Module, variables: Variables, x: Float[Array, "batch ..."], **call: object
+) -> None:
+    """Checks that a finite, non-zero gradient reaches each gate that is not frozen.
+
+    Args:
+      model: A model or a single layer, which returns one array.
+      variables: The model's variables.
+      x: An input.
+      **call: The model's other call arguments. If there are none, it is called with `train=True`.
+
+    Raises:
+      AssertionError: The model has no gate that learns, or the gradient of one is zero or not finite.
+    """
+    subject = _Subject(model, variables, x, call)
+    frozen_paths = subject.frozen_paths()
+    learning = {}
+    for path, gradient in subject.gradients_by_path().items():
+        if path[-1] == "gate_bias" and path not in frozen_paths:
+            learning["/".join(path)] = gradient
+    if not learning:
+        raise AssertionError("the model has no gate that learns")
+    chex.assert_tree_all_finite(learning)
+    unreached = [name for name, gradient in learning.items() if not gradient.any()]
+    if unreached:
+        raise AssertionError(f"no gradient reaches {', '.join(unreached)}")
+
+
+@dataclass(eq=False)
+class _Subject:
+    """The model under test, with all that is needed to call it."""
+
+    model: nn.Module
+    variables: Variables
+    x: Array
+    call: Mapping[str, PyTree]
+
+    def output(self, params: PyTree) -> Array:
+        variables = {**self.variables, "params": params}
+        arguments = self.call or {"train": True}
+        output, _ = self.model.apply(variables, self.x, mutable=True, rngs=jax.random.key(0), **arguments)
+        return output
+
+    def loss(self, params: PyTree) -> Array:
+        output = self.output(params).astype(jnp.float32)
+        # A plain sum of batch-normalised outputs is constant, and would make any gradient look frozen.
+        target = jax.random.normal(jax.random.key(1), output.shape)
+        return jnp.square(output - target).mean()
+
+    def gradients_by_path(self) -> dict[Path, Array]:
+        gradients = jax.jit(jax.grad(self.loss))(self.variables["params"])
+        return flatten_dict(nn.unbox(gradients))
+
+    def frozen_paths(self, required: bool = False) -> list[Path]:
+        paths = frozen_gate_paths(lambda: self.output(self.variables["params"]))
+        if required and not paths:
+            raise AssertionError("the model calls no layer with frozen_gate=True")
+        return paths
 
 
 def assert_causal(
@@ -70,8 +210,11 @@ def assert_causal(
     """
     run, inputs = _runnable(model, variables, x, call)
     axes = (axis,) if isinstance(axis, int) else tuple(axis)
-    order = _order_of_positions(inputs.shape, axes)
-    length = order.size
+    if not all(-inputs.ndim <= each < inputs.ndim for each in axes):
+        raise ValueError(f"x has shape {inputs.shape}, which lacks the axis of time; set axis")
+    sizes = [inputs.shape[each] for each in axes] + [1] * (inputs.ndim - len(axes))
+    length = math.prod(sizes)
+    order = np.moveaxis(np.arange(length).reshape(sizes), range(len(axes)), axes)  # of positions, row by row
     if length < 2:
         raise ValueError(f"axis {axis} of x needs at least 2 positions; got shape {inputs.shape}")
 
@@ -114,16 +257,6 @@ def _runnable(
     if isinstance(model, nn.Module):
         return _linen_function(model, variables, call), np.asarray(x)
     return partial(model, _with_noisy_params(variables), **call), np.asarray(x)
-
-
-def _order_of_positions(shape: tuple[int, ...], axes: tuple[int, ...]) -> np.ndarray:
-    """Numbers the positions along `axes` row by row, in an array that broadcasts to `shape`."""
-    if not all(-len(shape) <= axis < len(shape) for axis in axes):
-        raise ValueError(f"x has shape {shape}, which lacks the axis of time; set axis")
-    sizes = [shape[axis] for axis in axes]
-    other_axes = [1] * (len(shape) - len(axes))
-    positions_first = np.arange(math.prod(sizes)).reshape(*sizes, *other_axes)
-    return np.moveaxis(positions_first, range(len(axes)), axes)
 
 
 def _other_values(x: np.ndarray) -> np.ndarray:
