@@ -15,7 +15,7 @@ from jaxgate._kernels.dispatch import fastest_forms_here
 from jaxgate._types import PyTree
 from jaxgate.cli._stored import as_input, find_images
 from jaxgate.devices import runtime
-from jaxgate.devices.arithmetic import Arithmetic
+from jaxgate.devices.sweep import Arithmetic
 from jaxgate.errors import InputError, suggestion
 from jaxgate.probes.pictures import Cell, Column, draw_grid
 from jaxgate.runs import StoredRun, open_run

@@ -18,9 +18,8 @@ from jaxgate._types import PyTree, Variables
 from jaxgate.data import Preprocessing, Split
 from jaxgate.data.dataset import NO_LABEL
 from jaxgate.devices import sweep
-from jaxgate.devices.arithmetic import Arithmetic
-from jaxgate.devices.mesh import Layout
-from jaxgate.devices.shares import LocalShare
+from jaxgate.devices.mesh import Layout, LocalShare
+from jaxgate.devices.sweep import Arithmetic
 from jaxgate.layers.moments import at_least_float32
 from jaxgate.runs.records import Predictions
 from jaxgate.runs.shapes import Score

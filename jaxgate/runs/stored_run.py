@@ -18,8 +18,8 @@ from jaxgate.config.code import changes_in, describe_changes
 from jaxgate.config.components import code_of
 from jaxgate.config.validation import validate
 from jaxgate.data import Preprocessing, Split
-from jaxgate.devices.arithmetic import Arithmetic
 from jaxgate.devices.mesh import choose_layout
+from jaxgate.devices.sweep import Arithmetic
 from jaxgate.errors import InputError
 from jaxgate.models.registry import check_model, compute_type, resolve_model
 from jaxgate.runs.checkpoints import SeedCheckpoints, restore_into

@@ -13,8 +13,7 @@ from jaxtyping import Int, Shaped
 from jaxgate.data import Dataset, Split
 from jaxgate.data.order import BatchOrder, alternating_flips
 from jaxgate.data.stream import stream_images
-from jaxgate.devices.mesh import Layout
-from jaxgate.devices.shares import LocalShare
+from jaxgate.devices.mesh import Layout, LocalShare
 from jaxgate.runs.scoring import Batch
 
 MAX_RESIDENT_BYTES = 2**30

@@ -8,7 +8,7 @@ import numpy as np
 from jaxgate._types import Variables
 from jaxgate.config import ProbeConfig
 from jaxgate.data import Dataset, Split
-from jaxgate.devices.arithmetic import Arithmetic
+from jaxgate.devices.sweep import Arithmetic
 from jaxgate.probes import batch_noise, gate_statistics
 from jaxgate.runs.shapes import NoiseRecord
 

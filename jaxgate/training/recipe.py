@@ -14,7 +14,7 @@ from jaxgate.config.code import Code, fingerprint
 from jaxgate.config.components import Component, Settings, Slot, code_of
 from jaxgate.data import Preprocessing
 from jaxgate.data.augment import Augment, BatchAugment, Images, Targets, cutout, mixup
-from jaxgate.devices.arithmetic import Arithmetic
+from jaxgate.devices.sweep import Arithmetic
 from jaxgate.errors import InputError
 from jaxgate.models.registry import compute_type, resolve_model
 from jaxgate.training.losses import Loss, cross_entropy

@@ -14,7 +14,7 @@ from jaxgate._kernels import build
 from jaxgate._kernels.switch import fast_paths
 from jaxgate.data.augment import crop_by_products, crop_by_slicing
 from jaxgate.devices import sweep
-from jaxgate.devices.arithmetic import Arithmetic
+from jaxgate.devices.sweep import Arithmetic
 from jaxgate.doctor.steps import count_all_gathers
 from jaxgate.layers.common import conv
 from jaxgate.runs import open_run
