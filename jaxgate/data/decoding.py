@@ -7,12 +7,12 @@ from hashlib import sha256
 
 import numpy as np
 
+from jaxgate._io.cache import cached_array
 from jaxgate.config import DataConfig
 from jaxgate.config.values import Interpolation
 from jaxgate.data import images as pictures
 from jaxgate.data import notes
 from jaxgate.data.array_scale import to_unit_or_bytes
-from jaxgate.data.cache import cached_array
 from jaxgate.data.deep_images import read_content
 from jaxgate.data.images import Shape
 from jaxgate.data.planes import Picture, Pixels, Planes, from_pixels, to_pixels

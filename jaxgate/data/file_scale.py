@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxgate._io.cache import cached_array
 from jaxgate.data import notes
-from jaxgate.data.cache import cached_array
 from jaxgate.data.deep_images import is_missing, read_content
 from jaxgate.data.source import Encoded, ValueRange
 

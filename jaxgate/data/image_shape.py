@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from jaxgate._io.cache import cached_array
 from jaxgate.config import DataConfig
 from jaxgate.data import images as pictures
 from jaxgate.data import notes
-from jaxgate.data.cache import cached_array
 from jaxgate.data.decoding import PixelScale
 from jaxgate.data.deep_images import read_content
 from jaxgate.data.images import Shape

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Float32, Int8, UInt64
 
-from jaxgate.data.cache import cached_array
+from jaxgate._io.cache import cached_array
 from jaxgate.data.decoding import LazyImages
 from jaxgate.data.planes import LUMA
 from jaxgate.data.source import Images, Indices

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from etils import epath
 
-from jaxgate._io.cache import mark_used, one_maker
+from jaxgate._io.cache import mark_used, one_maker, private_folder
 from jaxgate._io.storage import cache_folder, digest
 from jaxgate.errors import InputError
 
@@ -35,7 +35,7 @@ def local_copy(remote: epath.Path) -> Path:
         statuses = zip(entries, pool.map(lambda entry: entry.stat(), entries), strict=True)
         files = {entry: status for entry, status in statuses if not status.is_directory}
         key = [(str(file), status.length, status.mtime) for file, status in files.items()]
-        folder = cache_folder() / "unpacked" / digest(key)
+        folder = private_folder("unpacked") / digest(key)
         with one_maker(folder):
             if not folder.exists():
                 partial = folder.with_suffix(".partial")

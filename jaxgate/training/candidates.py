@@ -7,7 +7,7 @@ from functools import cached_property
 import jax
 import numpy as np
 
-from jaxgate._io.memory import host_memory
+from jaxgate._io.machine import host_memory
 from jaxgate.devices import hosts, sweep
 from jaxgate.devices.mesh import Layout
 from jaxgate.runs.scoring import Batch

@@ -4,7 +4,7 @@ import logging
 from datetime import timedelta
 from typing import Protocol
 
-from jaxgate._io.progress import ProgressLine
+from jaxgate._io.console import ProgressLine
 from jaxgate.runs.shapes import Epoch
 
 log = logging.getLogger(__name__)

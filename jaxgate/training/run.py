@@ -6,7 +6,7 @@ import numpy as np
 from etils import epath
 
 from jaxgate._io import signals
-from jaxgate._io.progress import ProgressLine
+from jaxgate._io.console import ProgressLine
 from jaxgate._io.storage import Location, as_path
 from jaxgate._types import Json
 from jaxgate.config import Config

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from jaxgate._io.memory import check_fits, host_memory
+from jaxgate._io.machine import check_fits, host_memory
 from jaxgate.errors import InputError
 from jaxgate.training.preparing import PreparedRun
 

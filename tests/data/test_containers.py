@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from jaxgate import InputError
-from jaxgate.data.cache import cached_array
+from jaxgate._io.cache import cached_array
 from tests.data import writers
 from tests.data.reading import read, write_tree
 from tests.helpers import pixels

@@ -9,7 +9,7 @@ from etils import epath
 
 from jaxgate import InputError
 from jaxgate._io import locking
-from jaxgate.data.cache import cached_array
+from jaxgate._io.cache import cached_array
 from jaxgate.devices import hosts, runtime
 from jaxgate.devices.hosts import gpus_of_this_task
 from jaxgate.errors import RunError

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxgate import InputError
-from jaxgate._io.memory import host_memory
+from jaxgate._io.machine import host_memory
 from jaxgate.config import MeshConfig
 from jaxgate.devices.mesh import MeshShape, arrange, choose_shape
 from jaxgate.training import layouts, train

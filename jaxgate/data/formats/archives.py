@@ -14,8 +14,8 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from jaxgate._io.cache import mark_used, one_maker
-from jaxgate._io.storage import cache_folder, digest
+from jaxgate._io.cache import mark_used, one_maker, private_folder
+from jaxgate._io.storage import digest
 from jaxgate.data import notes
 from jaxgate.data.source import check_size, describe_files
 from jaxgate.errors import InputError
@@ -188,7 +188,7 @@ def unpack(archive: Path, limit: float) -> Path:
       InputError: The archive is damaged, too large or encrypted, or holds a link or an outside path.
     """
     signature, _ = describe_files([archive])
-    folder = cache_folder() / "unpacked" / signature
+    folder = private_folder("unpacked") / signature
     mark_used(folder)
     with one_maker(folder):
         warnings = _warnings_if_intact(folder)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import Shaped
 
+from jaxgate._io.cache import cached_array
 from jaxgate.data import notes
-from jaxgate.data.cache import cached_array
 from jaxgate.data.classes import Labelling, labelling_of, relabel, shared_names
 from jaxgate.data.formats.parquet_files import describe, files_by_split
 from jaxgate.data.source import Encoded, Part, Source, check_size, describe_files, without_unlabelled

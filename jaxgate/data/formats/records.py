@@ -10,7 +10,7 @@ import google_crc32c
 import numpy as np
 from jaxtyping import Int64
 
-from jaxgate.data.cache import cached_array
+from jaxgate._io.cache import cached_array
 from jaxgate.errors import InputError
 
 if TYPE_CHECKING:

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from etils import epath
 
+from jaxgate._io.cache import cached_array
 from jaxgate._io.locking import when_free
 from jaxgate._io.storage import Location, as_path, find_files, is_remote
 from jaxgate.data import notes
-from jaxgate.data.cache import cached_array
 from jaxgate.data.formats import records
 from jaxgate.data.remote import local_copy
 from jaxgate.data.source import Encoded, Labels, Part, Source, describe_files, without_unlabelled
