@@ -17,8 +17,8 @@ from jaxgate._types import Json
 from jaxgate.config import load_config
 from jaxgate.data import load_dataset
 from jaxgate.doctor.steps import count_all_gathers
-from jaxgate.training.candidates import Candidate
 from jaxgate.training.preparing import prepare_run
+from jaxgate.training.timing import Candidate
 
 LARGEST_EXCESS = 0.15
 NETWORKS: dict[str, dict[str, Json]] = {

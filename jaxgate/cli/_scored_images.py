@@ -13,9 +13,8 @@ from jaxgate.data.labelled import load_again
 from jaxgate.data.overlap import ImageIndex, Overlap
 from jaxgate.errors import InputError
 from jaxgate.runs import StoredRun
-from jaxgate.runs.data_changes import has_earlier_reader
-from jaxgate.runs.reading import read_description
-from jaxgate.runs.training_images import read_index
+from jaxgate.runs.claims import read_index
+from jaxgate.runs.reading import has_earlier_reader, read_description
 
 
 @dataclass(frozen=True)

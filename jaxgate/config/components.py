@@ -24,10 +24,6 @@ class Settings:
     """One section of a config, which remembers the keys that something has taken from it.
 
     A key that was changed from its default, and that nothing took, has no effect.
-
-    Args:
-      section: such as a `ModelConfig`.
-      name: the section's name, such as "model".
     """
 
     def __init__(self, section: BaseModel, name: str) -> None:
@@ -114,12 +110,7 @@ class Component(Generic[Made]):
         return replace(self, options={**wanted, **self.options})
 
     def with_shorthands(self, settings: Settings, shorthands: Mapping[str, str]) -> Self:
-        """This component, with the options that have config keys of their own.
-
-        Args:
-          settings: the section that holds those keys. Only the ones that the factory lacks are taken.
-          shorthands: by config key, the option that it sets. A key that is None sets nothing.
-        """
+        """This component, with what it lacks of the options that `shorthands` maps config keys to."""
         options = {
             option: settings.take(key)
             for key, option in shorthands.items()
@@ -158,11 +149,7 @@ class Slot(Generic[Made]):
     supplied: tuple[str, ...] = ()
 
     def fill(self, settings: Settings) -> Component[Made]:
-        """The component that `settings` asks for.
-
-        Raises:
-          InputError: for an unknown name, a failed import, or an option that the factory does not have.
-        """
+        """The component that `settings` asks for."""
         key, name = f"{settings.name}.{self.key}", settings.take(self.key)
         bundled = ":" not in name
         if bundled and name not in self.bundled:

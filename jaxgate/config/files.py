@@ -91,15 +91,7 @@ def _load(source: ConfigSource, beside: Path, depth: int) -> Table:
 
 
 def load_document(source: ConfigSource, overrides: Overrides = ()) -> Table:
-    """Reads settings, without checking them against a schema.
-
-    Args:
-      source: a TOML or JSON file, a bundled name, or a mapping.
-      overrides: changes to lay over it.
-
-    Returns:
-      Nested tables: those of the source's `base`, then its own, then the overrides.
-    """
+    """Unchecked settings: those of the source's `base`, then its own, then the overrides."""
     return name_objects(apply_overrides(_load(source, Path(), 0), overrides))
 
 

@@ -65,11 +65,7 @@ def as_option(value: object) -> Json:
 
 
 def resolve(name: str) -> object:
-    """The object that `package.module:name` stands for.
-
-    Raises:
-      InputError: if it cannot be imported.
-    """
+    """The object that `package.module:name` stands for."""
     if isinstance(name, Reference):
         return name.target
     module, _, path = name.partition(":")

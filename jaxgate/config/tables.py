@@ -40,15 +40,9 @@ def flatten(document: Mapping[str, Json], prefix: str = "") -> Table:
 
 
 def merge(base: Mapping[str, Json], changes: Mapping[str, Json], keys_are_names: bool = False) -> Table:
-    """Lays `changes` over `base`, table by table.
+    """A new table, with `changes` laid over `base` and a reference in place of each class and function.
 
-    Args:
-      base: nested tables. They are left as they are.
-      changes: nested tables, whose keys may be dotted.
-      keys_are_names: take the top keys of `changes` whole, dots and all.
-
-    Returns:
-      A new table, in which classes and functions have become references.
+    Keys of `changes` may be dotted, unless `keys_are_names`.
 
     >>> merge({"train": {"epochs": 1, "batch_size": 8}}, {"train.epochs": 5})
     {'train': {'epochs': 5, 'batch_size': 8}}
@@ -57,17 +51,15 @@ def merge(base: Mapping[str, Json], changes: Mapping[str, Json], keys_are_names:
     for key, value in changes.items():
         if "." in key and not keys_are_names:
             key, _, rest = key.partition(".")
-            merged[key] = merge(_table_at(merged, key), {rest: value})
-        elif isinstance(value, Mapping):
-            # An arm's name may hold a dot.
-            merged[key] = merge(_table_at(merged, key), value, keys_are_names=key == "arms")
+            value, are_arms = {rest: value}, False
+        else:
+            are_arms = key == "arms"  # an arm's name may hold a dot
+        if isinstance(value, Mapping):
+            below = merged[key] if isinstance(merged.get(key), Mapping) else {}
+            merged[key] = merge(below, value, keys_are_names=are_arms)
         else:
             merged[key] = as_part(value)
     return merged
-
-
-def _table_at(table: Table, key: str) -> Mapping[str, Json]:
-    return table[key] if isinstance(table.get(key), Mapping) else {}
 
 
 def differences(old: Mapping[str, Json], new: Mapping[str, Json], ignore: tuple[str, ...] = ()) -> list[str]:
@@ -96,11 +88,7 @@ def name_objects(table: Mapping[str, Json]) -> Table:
 
 
 def parse_override(text: str) -> tuple[str, Json]:
-    """Reads `key=value`, where the value is TOML, `null` for None, or else a bare string.
-
-    Returns:
-      The dotted key and its value.
-    """
+    """Reads `key=value`, where the value is TOML, `null` for None, or else a bare string."""
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not all(key.split(".")):
         raise InputError(f"{text!r} is not an override; write key=value, such as train.epochs=5")

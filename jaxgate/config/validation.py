@@ -24,47 +24,27 @@ def known_keys(schema: type[BaseModel]) -> list[str]:
     return keys
 
 
-def _last_word(key: str) -> str:
-    return key.rpartition(".")[2]
-
-
-def _describe_unknown_key(key: str, value: Json, known: list[str], prefix: str) -> str:
-    keys_below = list(flatten(value)) if isinstance(value, Mapping) else []
-    if keys_below:
-        key = f"{key}.{keys_below[0]}"
-    in_other_sections = [other for other in known if _last_word(other) == _last_word(key)]
-    hint = suggestion(prefix + key, [prefix + other for other in in_other_sections or known])
-    return f"unknown key {prefix + key!r}. {hint}"
-
-
 def _describe(problem: ErrorDetails, known: list[str], prefix: str) -> str:
     key, value = ".".join(map(str, problem["loc"])), problem["input"]
     if problem["type"] == "extra_forbidden":
-        return _describe_unknown_key(key, value, known, prefix)
+        if isinstance(value, Mapping):
+            key = next(iter(flatten(value, f"{key}.")), key)
+        in_other_sections = [other for other in known if other.split(".")[-1] == key.split(".")[-1]]
+        hint = suggestion(prefix + key, [prefix + other for other in in_other_sections or known])
+        return f"unknown key {prefix + key!r}. {hint}"
     message = problem["msg"].removeprefix("Value error, ")
-    if not key:
-        return message
     given = "" if isinstance(value, Mapping) else f" (got {value!r:.80})"
-    return f"{prefix}{key}: {message}{given}"
+    return f"{prefix}{key}: {message}{given}" if key else message
 
 
 def validate(
     schema: type[Schema], document: Mapping[str, Json], prefix: str = "", also_known: Iterable[str] = ()
 ) -> Schema:
-    """Builds `schema` from nested tables.
-
-    Args:
-      schema: such as `Config`.
-      document: the settings.
-      prefix: what goes before each key in a message, such as "model.".
-      also_known: further keys to offer for a mistyped one.
-
-    Raises:
-      InputError: with the first problem. An unknown key goes first, since it often causes the others.
-    """
+    """Builds `schema`. An InputError starts keys with `prefix`, and may offer `also_known`."""
     try:
         return schema.model_validate(document)
     except ValidationError as error:
         known = [*known_keys(schema), *also_known]
+        # An unknown key goes first, since it often causes the other problems.
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise InputError(_describe(first, known, prefix)) from None

@@ -28,10 +28,7 @@ def _refuse_boolean(value: object) -> object:
 
 
 def at_most(limit: int) -> AfterValidator:
-    """Gives a size its upper limit. Every size that is too large gets the same message.
-
-    Each limit lies beyond what any machine could run. `training/sizes.py` checks the sizes together.
-    """
+    """A size's upper limit, beyond what any machine could run. The trainer checks the sizes together."""
 
     def check(value: float | None) -> float | None:
         if value is not None and value > limit:

@@ -26,8 +26,7 @@ from jaxgate.devices import hosts
 from jaxgate.errors import InputError, RunError
 from jaxgate.runs.checkpoints import SeedCheckpoints
 from jaxgate.runs.claims import check_folder_name, describe_environment
-from jaxgate.runs.manifests import verified_record
-from jaxgate.runs.records import SeedRecord
+from jaxgate.runs.records import SeedRecord, verified_record
 
 _OPTIONAL_LIBRARIES = ("tensorflow-datasets", "tensorflow", "tensorflow-cpu", "grain", "gcsfs", "libtpu")
 # Only these are reported, so that a bug report cannot carry a secret.

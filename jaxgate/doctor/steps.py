@@ -14,12 +14,12 @@ from jaxgate.data import Dataset
 from jaxgate.devices import hosts, sweep
 from jaxgate.devices.mesh import Layout, most_sharded_layout
 from jaxgate.doctor.machine import Check
-from jaxgate.training.candidates import Candidate, usable_bytes
 from jaxgate.training.feeds import TrainingFeed
 from jaxgate.training.layouts import decide_layout, describe, widest_vmap
 from jaxgate.training.preparing import PreparedRun, prepare_run
 from jaxgate.training.program import empty_totals
-from jaxgate.training.state import TrainState
+from jaxgate.training.step import TrainState
+from jaxgate.training.timing import Candidate, usable_bytes
 
 # Rounding moves most networks' gradients by far less than this, but a very deep one's by several times more.
 _HARMLESS_GAP = 0.01

@@ -6,7 +6,7 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 from etils import epath
@@ -15,8 +15,7 @@ from flax import serialization, traverse_util
 from jaxgate._io.storage import Damaged, is_remote
 from jaxgate._types import PyTree
 from jaxgate.errors import InputError, RunError
-from jaxgate.runs.manifests import checkpoint_folders, has_arrays, verified_record, write_manifest
-from jaxgate.runs.records import SeedRecord
+from jaxgate.runs.records import SeedFiles, SeedRecord, has_arrays, verified_record, write_manifest
 
 log = logging.getLogger(__name__)
 
@@ -80,11 +79,6 @@ def _without_stray_tracebacks(checkpoint: epath.Path) -> Iterator[None]:
             logger.removeFilter(_has_no_error)
 
 
-def _to_plain(tree: PyTree) -> dict[str, PyTree]:
-    """Nested dicts with no empty node, which every Orbax release stores in the same way."""
-    return traverse_util.unflatten_dict(traverse_util.flatten_dict(serialization.to_state_dict(tree)))
-
-
 def restore_into(template: PyTree, stored: dict[str, PyTree]) -> PyTree:
     """`stored` in the structure of `template`. Shapes and types must match, as Orbax would cast silently."""
     wanted = traverse_util.flatten_dict(serialization.to_state_dict(template), keep_empty_nodes=True)
@@ -103,31 +97,19 @@ def restore_into(template: PyTree, stored: dict[str, PyTree]) -> PyTree:
     return serialization.from_state_dict(template, traverse_util.unflatten_dict(wanted))
 
 
-@dataclass(frozen=True)
-class Recovery:
-    """What a seed's checkpoints come to.
-
-    Attributes:
-      record: that of the newest sound checkpoint, if there is one.
-      met_damage: whether a newer one was damaged.
-    """
+class Recovery(NamedTuple):
+    """The record of a seed's newest sound checkpoint, and whether a newer one was damaged."""
 
     record: SeedRecord | None
     met_damage: bool
 
 
 class SeedCheckpoints:
-    """One seed's checkpoints.
-
-    Args:
-      run_folder: the run.
-      seed: the seed.
-    """
+    """One seed's checkpoints."""
 
     def __init__(self, run_folder: epath.Path, seed: int) -> None:
         self.folder = run_folder / "seeds" / str(seed)
-        self._run_folder = run_folder
-        self._seed = seed
+        self._files = SeedFiles(run_folder, seed)
 
     def path(self, step: int) -> epath.Path:
         """The folder of the checkpoint after `step` steps."""
@@ -137,14 +119,14 @@ class SeedCheckpoints:
         """The checkpoints that were saved whole and still have their arrays, oldest first."""
         return [
             path
-            for path in checkpoint_folders(self._run_folder, self._seed)
+            for path in self._files.checkpoints()
             if (path / "manifest.json").exists() and has_arrays(path)
         ]
 
     def recover(self) -> Recovery:
         """Finds the newest sound checkpoint. Damaged ones are named and set aside."""
         met_damage = False
-        for path in reversed(checkpoint_folders(self._run_folder, self._seed)):
+        for path in reversed(self._files.checkpoints()):
             if not (path / "manifest.json").exists():
                 log.warning("Ignoring %s, a save that was cut short", path)
                 path.rmtree()
@@ -153,35 +135,25 @@ class SeedCheckpoints:
                     return Recovery(verified_record(path), met_damage)
                 except Damaged as error:
                     log.warning("Warning: %s. Going back to the one before it, or else to the start", error)
-                    self._set_aside(path)
+                    if is_remote(path):  # an object store cannot rename a folder
+                        path.rmtree()
+                    else:
+                        path.rename(self.folder / f"damaged_{path.name}_{uuid.uuid4().hex[:6]}")
                     met_damage = True
         return Recovery(None, met_damage)
-
-    def _set_aside(self, path: epath.Path) -> None:
-        if is_remote(path):  # an object store cannot rename a folder
-            path.rmtree()
-        else:
-            path.rename(self.folder / f"damaged_{path.name}_{uuid.uuid4().hex[:6]}")
 
     def load(self, step: int) -> dict[str, PyTree]:
         """The arrays of the checkpoint at `step`, as nested dicts on the host."""
         return _load_alone(self.path(step) / "arrays")
 
     def save(self, arrays: dict[str, PyTree], record: SeedRecord, keep: int) -> None:
-        """Saves a checkpoint at `record.step`. Only process 0 calls this, from any thread.
-
-        Args:
-          arrays: trees of host arrays, by name.
-          record: the seed's progress.
-          keep: how many checkpoints to keep. Older ones go only once the new one is whole.
-
-        Raises:
-          RunError: if it cannot be written.
-        """
+        """Saves trees of host arrays at `record.step`, and then deletes all but the `keep` newest."""
         path = self.path(record.step)
+        # Nested dicts with no empty node, which every Orbax release stores in the same way.
+        plain = traverse_util.unflatten_dict(traverse_util.flatten_dict(serialization.to_state_dict(arrays)))
         try:
             with _without_stray_tracebacks(path):
-                _save_alone(path / "arrays", _to_plain(arrays))
+                _save_alone(path / "arrays", plain)
         except Exception as error:  # TensorStore reports a full disk as ValueError, among others
             with suppress(OSError):
                 path.rmtree()

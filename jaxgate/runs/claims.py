@@ -1,26 +1,37 @@
 """Starts a run in a folder, or checks that the run already there is the same one."""
 
+import io
 import platform
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import metadata
+from zipfile import BadZipFile
 
 import jax
+import numpy as np
 from etils import epath
 
 import jaxgate
-from jaxgate._io.storage import FORMAT, as_path, json_text, refuse_to_overwrite, write_if_changed
+from jaxgate._io.storage import FORMAT, as_path, json_text, refuse_to_overwrite, write_file, write_if_changed
 from jaxgate._types import Json
 from jaxgate.config import Config
 from jaxgate.config.code import Code, CodeRecord, record_code, refuse_changes
 from jaxgate.config.tables import differences
 from jaxgate.config.validation import validate
-from jaxgate.data import Preprocessing
+from jaxgate.data import Preprocessing, Split
+from jaxgate.data.classes import number_names
+from jaxgate.data.overlap import ImageIndex
 from jaxgate.errors import InputError
-from jaxgate.runs.data_changes import has_same_classes, why_it_cannot_resume
-from jaxgate.runs.manifests import checkpoint_folders
-from jaxgate.runs.reading import DESCRIPTION_FILES, is_run, read_description, read_ended_seeds
+from jaxgate.runs.reading import (
+    DESCRIPTION_FILES,
+    has_earlier_reader,
+    is_run,
+    read_description,
+    read_ended_seeds,
+)
+from jaxgate.runs.records import SeedFiles
 from jaxgate.runs.shapes import Environment, LayoutRecord, RunDescription
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "chex", "numpy", "pillow")
@@ -31,6 +42,7 @@ _FREE_TO_CHANGE = (
     "data.stream_processes",
 )
 _FILES_OF_OTHERS = ("study.json", "results.json", "metrics.jsonl", "config.json", "seeds")
+_INDEX_FILE = "records/training_images.npz"
 
 # By folder, the configs that this process has trained. They still hold the objects that were given from
 # Python, such as a lambda, which the stored names alone could not bring back.
@@ -39,20 +51,12 @@ configs_trained_here: dict[str, Config] = {}
 
 @dataclass(frozen=True)
 class RunIdentity:
-    """All that makes two runs the same, so that their seeds can be pooled.
-
-    Attributes:
-      config: the settings.
-      preprocessing: the images' shape and normalisation, and the classes.
-      inputs: fingerprints of the data, and of any weights that the run starts from.
-      code: fingerprints of the user's own parts.
-      parameters: the number of values that it trains.
-    """
+    """All that makes two runs the same, so that their seeds can be pooled."""
 
     config: Config
     preprocessing: Preprocessing
-    inputs: Mapping[str, Json]
-    code: Code
+    inputs: Mapping[str, Json]  # hashes of the data, and of any weights that the run starts from
+    code: Code  # of the user's own parts
     parameters: int
 
 
@@ -70,13 +74,7 @@ def describe_environment() -> Environment:
 def _seeds_begun(folder: epath.Path, stored: RunDescription) -> list[int]:
     seeds = stored["config"]["seeds"]
     ended = read_ended_seeds(folder, seeds, stored["config"]["train"]["batch_size"])
-    return [seed for seed in seeds if seed in ended or checkpoint_folders(folder, seed)]
-
-
-def _refuse(folder: epath.Path, what: str, changes: Iterable[str], why: str = "") -> None:
-    listed = "; ".join(changes)
-    if listed:
-        raise InputError(f"{folder} holds a run with {what}: {listed}{why}. Choose another --out")
+    return [seed for seed in seeds if seed in ended or SeedFiles(folder, seed).checkpoints()]
 
 
 def check_folder_name(folder: epath.Path) -> None:
@@ -88,24 +86,31 @@ def check_folder_name(folder: epath.Path) -> None:
 
 
 def check_claim(folder: epath.Path, run: RunIdentity, accept_code_change: bool = False) -> None:
-    """Checks that `run` may go into `folder`. It changes no file.
-
-    Raises:
-      InputError: if the folder holds another run, or the files of something else.
-    """
+    """Raises InputError if `folder` holds another run, or the files of something else. It changes no file."""
     check_folder_name(folder)
     if not is_run(folder):
         refuse_to_overwrite(folder, _FILES_OF_OTHERS)
         return
+
+    def refuse(what: str, changes: list[str], why: str = "") -> None:
+        if changes:
+            raise InputError(
+                f"{folder} holds a run with {what}: {'; '.join(changes)}{why}. Choose another --out"
+            )
+
     stored = read_description(folder)
-    old_config = validate(Config, stored["config"])  # keys added since then take their defaults
-    old, new = old_config.model_dump(mode="json"), run.config.model_dump(mode="json")
-    _refuse(folder, "another config", differences(old, new, ignore=_FREE_TO_CHANGE))
-    why = why_it_cannot_resume(stored, run.preprocessing, run.inputs)
-    _refuse(folder, "other data", differences(stored["inputs"], run.inputs), why)
-    if not has_same_classes(stored, run.preprocessing):
-        old_names, new_names = stored["preprocessing"]["class_names"], list(run.preprocessing.class_names)
-        _refuse(folder, "other classes", differences({"names": old_names}, {"names": new_names}), why)
+    old = validate(Config, stored["config"]).model_dump(mode="json")  # keys added since take their defaults
+    refuse("another config", differences(old, run.config.model_dump(mode="json"), ignore=_FREE_TO_CHANGE))
+    why = ""
+    if has_earlier_reader(stored) and "imported" not in stored["inputs"]:
+        why = (
+            ". If the files have not changed, the cause is that an earlier release of jaxgate read their "
+            "classes, splits or pixels less correctly. The run still opens, but cannot resume"
+        )
+    refuse("other data", differences(stored["inputs"], run.inputs), why)
+    old_names, names = list(stored["preprocessing"]["class_names"]), list(run.preprocessing.class_names)
+    if old_names != list(number_names(len(names))):  # classes that were only numbered may gain names
+        refuse("other classes", differences({"names": old_names}, {"names": names}), why)
     if run.code and not accept_code_change and _seeds_begun(folder, stored):
         refuse_changes(folder, stored, run.code)
 
@@ -116,11 +121,7 @@ def _write_description(folder: epath.Path, description: Mapping[str, Json]) -> N
 
 
 def claim(folder: epath.Path, run: RunIdentity, accept_code_change: bool = False) -> list[int]:
-    """Checks as `check_claim` does, and then describes `run` in the folder. The caller holds its lock.
-
-    Returns:
-      Every seed that the run has been asked for, now or before.
-    """
+    """Describes `run` in a folder whose lock the caller holds. Returns every seed it has been asked for."""
     check_claim(folder, run, accept_code_change)
     config = run.config.model_dump(mode="json")
     source = config["data"]["source"]
@@ -159,3 +160,19 @@ def record_layout(folder: epath.Path, layout: LayoutRecord) -> None:
     """Adds a layout to the description of the run in `folder`. The caller holds its lock."""
     stored = read_description(folder)
     _write_description(folder, {**stored, "layouts": [*stored.get("layouts", []), layout]})
+
+
+def read_index(folder: epath.Path) -> ImageIndex | None:
+    """The index by which `eval` knows a run's training images again, or None if it has none intact."""
+    damage = (OSError, ValueError, KeyError, EOFError, RuntimeError, BadZipFile)
+    with suppress(*damage), np.load(io.BytesIO((folder / _INDEX_FILE).read_bytes())) as arrays:
+        return ImageIndex(int(arrays["examples"]), arrays["hashes"], arrays["sketches"])
+    return None
+
+
+def keep_index(folder: epath.Path, train: Split) -> None:
+    """Writes the index of `train` into a run's folder, unless it is there. The caller holds the lock."""
+    if read_index(folder) is None:
+        index, content = train.index, io.BytesIO()
+        np.savez(content, examples=index.examples, hashes=index.hashes, sketches=index.sketches)
+        write_file(folder / _INDEX_FILE, content.getvalue())

@@ -1,30 +1,28 @@
 """Keeps a run's records and summary files up to date while its seeds train."""
 
-from collections.abc import Collection, Sequence
+import json
+import os
+from collections.abc import Collection, Iterable, Sequence
 
 from etils import epath
 
 from jaxgate._io.storage import RESULTS_FORMAT, append_file, is_remote, json_text, write_if_changed
+from jaxgate.errors import require
 from jaxgate.runs.checkpoints import SeedCheckpoints
 from jaxgate.runs.reading import read_ended_seeds
 from jaxgate.runs.records import EndedSeed, SeedFiles, SeedRecord
 from jaxgate.runs.shapes import Epoch, RunResults, SeedSummary
-from jaxgate.runs.summaries import metric_lines
-from jaxgate.runs.tensorboard import TensorBoardLog
 
 # A file that has to be written whole waits until it has grown by this factor, which keeps the total linear.
 _GROWTH = 1.25
 
 
-class Ledger:
-    """The writer of a run's records. Only the process that holds the run's lock uses it.
+def _metric_lines(seed: int, epochs: Iterable[Epoch]) -> str:
+    return "".join(json.dumps({"seed": seed, **epoch}, allow_nan=False) + "\n" for epoch in epochs)
 
-    Args:
-      folder: the run.
-      batch_size: turns a seed's pace into images per second.
-      parameters: the number of values that the run trains.
-      tensorboard: whether the epochs also go to TensorBoard.
-    """
+
+class Ledger:
+    """The writer of a run's records. Only the process that holds the run's lock uses it."""
 
     def __init__(
         self, folder: epath.Path, batch_size: int, parameters: int, tensorboard: bool = False
@@ -35,20 +33,12 @@ class Ledger:
         self._parameters = parameters
         self._summaries: dict[int, SeedSummary] = {}
         self._epochs_kept: dict[int, int] = {}  # by seed, how many of them are under records/
-        self._board = TensorBoardLog(folder) if tensorboard else None
+        self._tensorboard = tensorboard
         self._summaries_written = 0
         self._lines_written = 0
 
     def open(self, every_seed: Sequence[int], wanted: Collection[int]) -> list[SeedRecord]:
-        """Takes stock of the folder, and rebuilds any file that is missing, damaged or behind.
-
-        Args:
-          every_seed: all the seeds that the run has ever been asked for.
-          wanted: the seeds that are asked for now.
-
-        Returns:
-          The record of each wanted seed that has steps left to train.
-        """
+        """Rebuilds any file that is missing, damaged or behind. Returns the wanted seeds with steps left."""
         stored = read_ended_seeds(self._folder, every_seed, self._batch_size)
         pending = []
         for seed in every_seed:
@@ -60,8 +50,8 @@ class Ledger:
             self._epochs[seed] = list(standing.epochs)
             if seed in wanted:
                 pending.append(standing)
-        if self._board is not None:
-            self._board.write(self._epochs)
+        for seed in every_seed:
+            self._write_board(seed, first=0)
         self.publish()
         return pending
 
@@ -92,10 +82,10 @@ class Ledger:
         known = self._epochs[record.seed]
         new = record.epochs[len(known) :]
         known.extend(new)
-        if self._board is not None:
-            self._board.write({record.seed: known})
+        if new:
+            self._write_board(record.seed, first=len(known) - len(new))
         if not is_remote(self._folder):
-            append_file(self._folder / "metrics.jsonl", metric_lines(record.seed, new))
+            append_file(self._folder / "metrics.jsonl", _metric_lines(record.seed, new))
         elif sum(map(len, self._epochs.values())) > _GROWTH * self._lines_written:
             self._write_metrics()  # an object store cannot append
 
@@ -117,8 +107,23 @@ class Ledger:
         self._write_metrics()
         return self._write_results()
 
+    def _write_board(self, seed: int, first: int) -> None:
+        if not self._tensorboard:
+            return
+        folder, epochs = self._folder / "tensorboard" / f"seed_{seed}", self._epochs[seed][first:]
+        if first == 0 and folder.exists():
+            folder.rmtree()  # it may hold epochs from after the checkpoint
+        if not epochs:
+            return
+        library = require("tensorboardX", "tensorboard", "log.tensorboard")
+        with library.SummaryWriter(os.fspath(folder), filename_suffix=f".{first:06d}") as writer:
+            for epoch in epochs:
+                for name, value in epoch.items():
+                    if isinstance(value, float):
+                        writer.add_scalar(name, value, epoch["step"])
+
     def _write_metrics(self) -> None:
-        lines = [metric_lines(seed, epochs) for seed, epochs in sorted(self._epochs.items())]
+        lines = [_metric_lines(seed, epochs) for seed, epochs in sorted(self._epochs.items())]
         write_if_changed(self._folder / "metrics.jsonl", "".join(lines))
         self._lines_written = sum(map(len, self._epochs.values()))
 

@@ -5,32 +5,53 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from etils import epath
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from jaxgate._io.storage import Damaged, read_record
 from jaxgate._types import Json
 from jaxgate.errors import InputError
-from jaxgate.runs.manifests import checkpoint_folders, read_manifest
-from jaxgate.runs.records import EndedSeed, Predictions, SeedFiles, SeedRecord
-from jaxgate.runs.shapes import RunDescription
-from jaxgate.runs.summaries import read_metrics, read_results
+from jaxgate.runs.records import EndedSeed, Predictions, SeedFiles, SeedRecord, read_manifest, read_metrics
+from jaxgate.runs.shapes import Environment, RunDescription, RunResults
 
 DESCRIPTION_FILES = ("run.json", "records/run.json")  # the second is a spare copy
-_IN_EVERY_DESCRIPTION = {"config": dict, "preprocessing": dict, "inputs": dict, "environments": list}
+_UNUSABLE = (FileNotFoundError, Damaged, ValidationError)
+_RESULTS = TypeAdapter(RunResults)
+
+
+class _EveryDescription(BaseModel):
+    config: dict[str, Json]
+    preprocessing: dict[str, Json]
+    inputs: dict[str, Json]
+    environments: list[Environment]
 
 
 @dataclass(frozen=True)
 class RunOutcome:
-    """What a run has found so far.
-
-    Attributes:
-      description: its run.json.
-      parameters: the number of values that it trains.
-      seeds: each seed that has ended.
-    """
+    """What a run has found so far: its run.json, the values that it trains, and each seed that has ended."""
 
     description: RunDescription
     parameters: int
     seeds: dict[int, EndedSeed]
+
+
+def _migrated_description(stored: Json, folder: epath.Path) -> RunDescription:
+    """Format 1 counted the parameters in results.json alone."""
+    if "parameters" not in stored and (results := _read_results(folder)):
+        stored["parameters"] = results["parameters"]
+    return stored
+
+
+def _migrated_results(stored: Json) -> Json:
+    """Format 1 had no top-5 or balanced accuracy."""
+    added = [f"{split}_{kind}_accuracy" for split in ("test", "validation") for kind in ("top5", "balanced")]
+    with suppress(KeyError, TypeError):  # the check that follows refuses such a file
+        stored["seeds"] = [dict.fromkeys(added) | summary for summary in stored["seeds"]]
+    return stored
+
+
+def has_earlier_reader(stored: RunDescription) -> bool:
+    """Whether the run was started before runs kept their scale, when some data was also read otherwise."""
+    return "value_range" not in stored["preprocessing"]
 
 
 def is_run(folder: epath.Path) -> bool:
@@ -39,11 +60,7 @@ def is_run(folder: epath.Path) -> bool:
 
 
 def read_description(folder: epath.Path) -> RunDescription:
-    """A run's run.json, or the spare copy of it if that one is missing or damaged.
-
-    Raises:
-      InputError: if the folder holds no run, or neither copy is intact.
-    """
+    """A run's run.json, or else its spare copy. Raises InputError if neither is intact."""
     if not is_run(folder):
         hint = ""
         if folder.exists() and not folder.is_dir():
@@ -52,19 +69,25 @@ def read_description(folder: epath.Path) -> RunDescription:
             hint = " It is a study, whose runs lie under arms/."
         raise InputError(f"{folder} is not a jaxgate run: it has no run.json.{hint}")
     for name in DESCRIPTION_FILES:
-        with suppress(FileNotFoundError, Damaged):
-            stored: Json = read_record(folder / name)
-            if all(isinstance(stored.get(key), kind) for key, kind in _IN_EVERY_DESCRIPTION.items()):
-                return stored
+        with suppress(*_UNUSABLE):
+            stored = read_record(folder / name)
+            _EveryDescription.model_validate(stored)
+            return _migrated_description(stored, folder)
     raise InputError(
         f"{folder / 'run.json'} is damaged, or was not written by jaxgate, and the run has no intact copy of "
         "it. Restore it from a backup, or train again with another --out"
     )
 
 
-def _result_in_checkpoint(folder: epath.Path, seed: int, batch_size: int) -> EndedSeed | None:
-    for checkpoint in reversed(checkpoint_folders(folder, seed)):
-        with suppress(FileNotFoundError, Damaged):
+def _read_results(folder: epath.Path) -> RunResults | None:
+    with suppress(*_UNUSABLE):
+        return _RESULTS.validate_python(_migrated_results(read_record(folder / "results.json")))
+    return None
+
+
+def _result_in_checkpoint(files: SeedFiles, batch_size: int) -> EndedSeed | None:
+    for checkpoint in reversed(files.checkpoints()):
+        with suppress(*_UNUSABLE):
             record = SeedRecord(**read_manifest(checkpoint)["record"])
             if record.status != "running":
                 return EndedSeed(record.summary(batch_size), record.epochs)
@@ -72,42 +95,30 @@ def _result_in_checkpoint(folder: epath.Path, seed: int, batch_size: int) -> End
 
 
 def read_ended_seeds(folder: epath.Path, seeds: Iterable[int], batch_size: int) -> dict[int, EndedSeed]:
-    """Those of `seeds` that have ended.
-
-    A result is stored three times: in the seed's record, in its last checkpoint, and in the two summary
-    files. The first that is intact serves.
-    """
+    """Those of `seeds` that have ended: by their records, their last checkpoints, or the summary files."""
     ended, not_found = {}, set()
     for seed in seeds:
-        result = SeedFiles(folder, seed).read_result() or _result_in_checkpoint(folder, seed, batch_size)
-        if result is None:
-            not_found.add(seed)
-        else:
+        files = SeedFiles(folder, seed)
+        if result := files.read_result() or _result_in_checkpoint(files, batch_size):
             ended[seed] = result
-    results = read_results(folder) if not_found else None
-    if results is not None:
+        else:
+            not_found.add(seed)
+    if not_found and (results := _read_results(folder)):
         epochs = read_metrics(folder)
         for summary in results["seeds"]:
             if summary["seed"] in not_found:
-                ended[summary["seed"]] = EndedSeed(summary, epochs.get(summary["seed"], []))
+                ended[summary["seed"]] = EndedSeed(summary, epochs[summary["seed"]])
     return ended
 
 
 def read_outcome(folder: epath.Path) -> RunOutcome:
-    """The run in `folder`: its description, and each seed that has ended.
-
-    Raises:
-      InputError: if the folder holds no run, or too little of it is intact.
-    """
+    """The run in `folder`. Raises InputError if there is none, or too little of it is intact."""
     description = read_description(folder)
+    if "parameters" not in description:
+        raise InputError(f"{folder / 'results.json'} is missing or damaged; repeat the command to rebuild it")
     config = description["config"]
     seeds = read_ended_seeds(folder, config["seeds"], config["train"]["batch_size"])
-    if "parameters" in description:
-        return RunOutcome(description, description["parameters"], seeds)
-    results = read_results(folder)  # format 1 counted the parameters there alone
-    if results is None:
-        raise InputError(f"{folder / 'results.json'} is missing or damaged; repeat the command to rebuild it")
-    return RunOutcome(description, results["parameters"], seeds)
+    return RunOutcome(description, description["parameters"], seeds)
 
 
 def read_predictions(folder: epath.Path, seed: int) -> Predictions | None:

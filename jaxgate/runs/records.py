@@ -1,25 +1,34 @@
-"""One seed's progress, and the small files under records/ that keep it apart from any checkpoint.
+"""One seed's files: its small records, and the manifests that vouch for its checkpoints. It needs no JAX.
 
-    records/<seed>.json               the result of a seed that has ended, with all its epochs
-    records/<seed>.predictions.npz    its answer to each test example
-    records/<seed>.epochs/<n>.json    while it trains: the epochs from number n to the next checkpoint
+    records/<seed>.json                      the result of a seed that has ended, with all its epochs
+    records/<seed>.predictions.npz           its answer to each test example
+    records/<seed>.epochs/<n>.json           while it trains: the epochs from number n to the next checkpoint
+    seeds/<seed>/step_<step>/arrays/         written by Orbax
+    seeds/<seed>/step_<step>/manifest.json   written last: each file's SHA-256, and the seed's record
 
 Each epoch is written once while training and once at the end, so the bytes written grow in step with the run.
+Orbax restores a flipped bit silently, so nothing is restored until its manifest matches.
 """
 
 import io
+import json
+import os
+import re
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from hashlib import sha256
 
 import numpy as np
 from etils import epath
 from jaxtyping import Bool, Float, Int
 
-from jaxgate._io.storage import Damaged, read_checked, write_checked, write_file
+from jaxgate._io.storage import Damaged, digest, is_remote, read_checked, write_checked, write_file
 from jaxgate._types import Json
+from jaxgate.errors import InputError
 from jaxgate.runs.shapes import Epoch, NoiseRecord, Score, SeedSummary, Status
 
 
@@ -33,19 +42,12 @@ class EndedSeed:
 
 @dataclass(frozen=True)
 class Predictions:
-    """One seed's answer to each example of a split, in the split's order.
-
-    Attributes:
-      labels: the true classes.
-      predicted: the class with the largest logit, or -1 where a logit is not finite.
-      in_top5: whether the true class is among the five largest logits.
-      losses: the cross-entropy.
-    """
+    """One seed's answer to each example of a split, in the split's order."""
 
     labels: Int[np.ndarray, " examples"]
-    predicted: Int[np.ndarray, " examples"]
+    predicted: Int[np.ndarray, " examples"]  # -1 where a logit is not finite
     in_top5: Bool[np.ndarray, " examples"]
-    losses: Float[np.ndarray, " examples"]
+    losses: Float[np.ndarray, " examples"]  # the cross-entropy
 
 
 @dataclass
@@ -93,24 +95,21 @@ class SeedRecord:
             noise=self.noise,
         )
 
-    def to_json(self) -> dict[str, Json]:
-        """The fields by name. `SeedRecord(**fields)` undoes it."""
-        return asdict(self)
-
 
 class SeedFiles:
-    """One seed's files under records/.
-
-    Args:
-      run_folder: the run.
-      seed: the seed.
-    """
+    """One seed's files in a run's folder."""
 
     def __init__(self, run_folder: epath.Path, seed: int) -> None:
         records = run_folder / "records"
         self._result = records / f"{seed}.json"
         self._predictions = records / f"{seed}.predictions.npz"
         self._epochs = records / f"{seed}.epochs"
+        self._checkpoints = run_folder / "seeds" / str(seed)
+
+    def checkpoints(self) -> list[epath.Path]:
+        """Their folders, oldest first, with any whose save was cut short."""
+        entries = self._checkpoints.iterdir() if self._checkpoints.exists() else ()
+        return sorted(entry for entry in entries if re.fullmatch(r"step_\d+", entry.name))
 
     def read_result(self) -> EndedSeed | None:
         """None if the seed has not ended, or if the file is lost or damaged."""
@@ -162,3 +161,81 @@ class SeedFiles:
         for path in self._epoch_files():
             if int(path.stem) > count:
                 path.unlink()
+
+
+def read_metrics(folder: epath.Path) -> dict[int, list[Epoch]]:
+    """By seed, the epochs on those lines of metrics.jsonl that are intact."""
+    path = folder / "metrics.jsonl"
+    lines = path.read_bytes().splitlines() if path.exists() else []
+    epochs = defaultdict(list)
+    for line in lines:
+        try:
+            epoch = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(epoch, dict) and {"seed", "epoch"} <= epoch.keys():
+            epochs[epoch.pop("seed")].append(epoch)
+    return epochs  # type: ignore[return-value]
+
+
+def _files(folder: epath.Path, prefix: str = "") -> Iterator[tuple[str, epath.Path]]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _files(entry, f"{prefix}{entry.name}/")
+        else:
+            yield prefix + entry.name, entry
+
+
+def has_arrays(checkpoint: epath.Path) -> bool:
+    """False if the user has deleted every array file, to save space."""
+    arrays = checkpoint / "arrays"
+    return arrays.exists() and next(_files(arrays), None) is not None
+
+
+def _checksum(path: epath.Path, flush: bool = False) -> str:
+    with path.open("rb") as file:
+        if flush and not is_remote(path):
+            os.fsync(file.fileno())
+        # Not hashlib.file_digest, which refuses the files that TensorFlow opens for gs://.
+        return sha256(file.read()).hexdigest()
+
+
+def write_manifest(checkpoint: epath.Path, record: SeedRecord) -> None:
+    """Makes a checkpoint of a folder whose arrays have been written."""
+    files = {name: _checksum(file, flush=True) for name, file in _files(checkpoint / "arrays")}
+    manifest: dict[str, Json] = {"files": files, "record": dict(vars(record))}
+    if record.status == "running":
+        # Repeating all the epochs so far in each checkpoint would cost the square of their number.
+        manifest["record"]["epochs"] = []
+        manifest["history"] = {"epochs": len(record.epochs), "checksum": digest(record.epochs)}
+    write_checked(checkpoint / "manifest.json", manifest)
+
+
+def read_manifest(checkpoint: epath.Path) -> dict[str, Json]:
+    """The manifest, if it is as it was written. The arrays are not looked at."""
+    try:
+        return read_checked(checkpoint / "manifest.json")
+    except InputError as error:  # run.json has already vouched for the format
+        raise Damaged(
+            f"the checkpoint {checkpoint} is damaged: its manifest is unreadable or fails its checksum"
+        ) from error
+
+
+def verified_record(checkpoint: epath.Path) -> SeedRecord:
+    """The seed's record. Raises Damaged unless every byte of the checkpoint is as it was written."""
+    manifest = read_manifest(checkpoint)
+    for name, checksum in manifest["files"].items():
+        path = checkpoint / "arrays" / name
+        if not path.exists() or _checksum(path) != checksum:
+            raise Damaged(f"the checkpoint {checkpoint} is damaged: {name} is missing or fails its checksum")
+    record = SeedRecord(**manifest["record"])
+    if "history" not in manifest:
+        return record
+    run_folder, history = checkpoint.parent.parent.parent, manifest["history"]
+    files = SeedFiles(run_folder, record.seed)
+    ended = files.read_result()
+    for copy in (files.read_epochs(), ended.epochs if ended else [], read_metrics(run_folder)[record.seed]):
+        record.epochs = copy[: history["epochs"]]
+        if digest(record.epochs) == history["checksum"]:
+            return record
+    raise Damaged(f"the checkpoint {checkpoint} is damaged: every record of its earlier epochs is lost")

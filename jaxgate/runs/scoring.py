@@ -1,7 +1,7 @@
 """Scores trained networks on a split: accuracy, loss, top-5 and balanced accuracy."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -11,10 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxgate._kernels.dispatch import call_with_fast_forms
 from jaxgate._types import PyTree, Variables
+from jaxgate.config import TrainConfig
 from jaxgate.data import Preprocessing, Split
 from jaxgate.data.dataset import NO_LABEL
 from jaxgate.devices import sweep
@@ -99,66 +100,44 @@ def _evaluation(batches: list[_Answers], labels: Int[np.ndarray, " examples"]) -
     return Evaluation(score, answers)
 
 
+@dataclass(frozen=True)
 class Scorer:
-    """Scores one model's variables. It compiles once for each layout.
+    """Scores one model's variables. It compiles once for each layout."""
 
-    Args:
-      model: a module that is called as `model(images, train=False)`.
-      preprocessing: turns stored images into the model's input.
-      batch_size: the number of images scored at once.
-      fast_paths: whether to use the faster kernels.
-      with_mirror: whether an image's logits are averaged with those of its mirror image.
-      arithmetic: the precision and the determinism. By default, the device's own.
-    """
+    model: nn.Module
+    preprocessing: Preprocessing
+    batch_size: int
+    fast_paths: bool
+    with_mirror: bool = False  # averages an image's logits with those of its mirror image
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
+    _steps: dict[Layout, Callable[[Variables, Batch], _Answers]] = field(default_factory=dict)
 
-    def __init__(
-        self,
-        model: nn.Module,
-        preprocessing: Preprocessing,
-        batch_size: int,
-        fast_paths: bool,
-        with_mirror: bool = False,
-        arithmetic: Arithmetic | None = None,
-    ) -> None:
-        self._model = model
-        self._preprocessing = preprocessing
-        self._batch_size = batch_size
-        self._fast_paths = fast_paths
-        self._with_mirror = with_mirror
-        self._arithmetic = arithmetic or Arithmetic()
-        self._steps: dict[Layout, Callable[[Variables, Batch], _Answers]] = {}
+    @classmethod
+    def of(cls, model: nn.Module, preprocessing: Preprocessing, train: TrainConfig) -> "Scorer":
+        """The scorer that a run's `train` section asks for."""
+        batch_size = train.eval_batch_size or train.batch_size
+        return cls(
+            model, preprocessing, batch_size, train.fast_paths, train.score_with_mirror, Arithmetic.of(train)
+        )
 
-    def _logits(
-        self, variables: Variables, images: Shaped[Array, "batch height width channels"], layout: Layout
-    ) -> Float[Array, "batch classes"]:
-        x = self._preprocessing.normalise(images)
-        if self._with_mirror:
+    def _score_batch(self, layout: Layout, variables: Variables, batch: Batch) -> _Answers:
+        x = self.preprocessing.normalise(batch["image"])
+        if self.with_mirror:
             # Each image stays beside its mirror image, so that a sharded batch is not moved between devices.
             x = jnp.stack([x, x[:, :, ::-1]], 1).reshape(-1, *x.shape[1:])
-        classify: Callable[[Array], PyTree] = partial(self._model.apply, variables, train=False)
-        fast = self._fast_paths and layout.keeps_batch_whole
+        classify: Callable[[Array], PyTree] = partial(self.model.apply, variables, train=False)
+        fast = self.fast_paths and layout.keeps_batch_whole
         logits = at_least_float32(call_with_fast_forms(classify, x, fast, layout.on_cpu))
-        return logits.reshape(len(images), 2, -1).mean(1) if self._with_mirror else logits
-
-    def _step(self, layout: Layout) -> Callable[[Variables, Batch], _Answers]:
-        def answer(variables: Variables, batch: Batch) -> _Answers:
-            return _answer(self._logits(variables, batch["image"], layout), batch["label"])
-
-        if layout not in self._steps:
-            self._steps[layout] = sweep.lift(answer, layout, arithmetic=self._arithmetic)
-        return self._steps[layout]
+        if self.with_mirror:
+            logits = logits.reshape(len(x) // 2, 2, -1).mean(1)
+        return _answer(logits, batch["label"])
 
     def evaluate(self, variables: Sequence[Variables], split: Split, layout: Layout) -> list[Evaluation]:
-        """Scores every example of `split`.
-
-        Args:
-          variables: host arrays, for as many seeds as the layout has lanes, or fewer.
-          split: the images and their labels.
-          layout: the devices to use.
-
-        Returns:
-          One evaluation for each of `variables`.
-        """
-        step, placed = self._step(layout), sweep.place(variables, layout)
-        answers = [step(placed, batch) for batch in _batches(split, self._batch_size, layout)]
+        """Scores every example of `split` with each of `variables`: host arrays, at most one for a lane."""
+        if layout not in self._steps:
+            self._steps[layout] = sweep.lift(
+                partial(self._score_batch, layout), layout, arithmetic=self.arithmetic
+            )
+        step, placed = self._steps[layout], sweep.place(variables, layout)
+        answers = [step(placed, batch) for batch in _batches(split, self.batch_size, layout)]
         return [_evaluation(lane, split.labels) for lane in sweep.fetch(answers, layout, len(variables))]

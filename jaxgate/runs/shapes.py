@@ -1,6 +1,8 @@
 """The JSON that a run's files hold. `docs/formats.md` says which file holds what."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic cannot check that of Python 3.11
 
 from jaxgate._types import Json
 from jaxgate.config.code import CodeRecord
@@ -14,8 +16,8 @@ class Score(TypedDict):
     accuracy: float
     loss: float | None
     examples: int
-    top5_accuracy: NotRequired[float]  # format 1 has neither this nor the next
-    balanced_accuracy: NotRequired[float]
+    top5_accuracy: float
+    balanced_accuracy: float
 
 
 class NoiseRecord(TypedDict):
@@ -102,5 +104,5 @@ class RunDescription(CodeRecord):
     preprocessing: dict[str, Json]
     inputs: dict[str, Json]  # by split, its "examples" and "fingerprint"; and a hash of any given weights
     environments: list[Environment]
-    parameters: NotRequired[int]  # not in format 1
+    parameters: NotRequired[int]  # absent if a run in format 1 has no results.json
     layouts: NotRequired[list[LayoutRecord]]  # absent until a seed has begun

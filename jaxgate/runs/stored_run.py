@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 
 import flax.linen as nn
@@ -24,8 +24,8 @@ from jaxgate.errors import InputError
 from jaxgate.models.registry import check_model, compute_type, resolve_model
 from jaxgate.runs.checkpoints import SeedCheckpoints, restore_into
 from jaxgate.runs.claims import configs_trained_here
-from jaxgate.runs.manifests import verified_record
 from jaxgate.runs.reading import read_description, read_ended_seeds
+from jaxgate.runs.records import verified_record
 from jaxgate.runs.scoring import Scorer
 from jaxgate.runs.shapes import Score
 
@@ -73,7 +73,7 @@ class StoredRun:
         """The fields of `SeedRecord`, such as "step" and "status", from the seed's newest checkpoint."""
         complete = SeedCheckpoints(self.folder, seed).complete()
         if complete:
-            return verified_record(complete[-1]).to_json()
+            return asdict(verified_record(complete[-1]))
         if read_ended_seeds(self.folder, [seed], self.config.train.batch_size):
             raise InputError(
                 f"{self.folder} has no checkpoint for seed {seed}: it was deleted. The seed's scores stand "
@@ -122,10 +122,7 @@ class StoredRun:
 
     @cached_property
     def _scorer(self) -> Scorer:
-        train = self.config.train
-        batch_size = train.eval_batch_size or train.batch_size
-        options = train.fast_paths, train.score_with_mirror, Arithmetic.of(train)
-        return Scorer(self.model, self.preprocessing, batch_size, *options)
+        return Scorer.of(self.model, self.preprocessing, self.config.train)
 
     def evaluate(self, split: Split, seed: int | None = None) -> Score:
         """Scores one seed's best variables.

@@ -3,11 +3,9 @@
 from jaxgate.runs.exporting import load_export
 from jaxgate.runs.importing import import_run
 from jaxgate.runs.stored_run import StoredRun, load_run, open_run
-from jaxgate.training.losses import Loss
 from jaxgate.training.optimizers import RatedOptimizer, make_optimizer
 from jaxgate.training.run import train
-from jaxgate.training.state import TrainState, init_state
-from jaxgate.training.step import make_train_step
+from jaxgate.training.step import Loss, TrainState, init_state, make_train_step
 
 __all__ = [
     "Loss",

@@ -1,7 +1,9 @@
 """Puts each step's batches on the mesh, as [lanes, batch, ...] arrays."""
 
+import logging
 import math
-from collections.abc import Callable, Generator, Sequence
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,6 +19,10 @@ from jaxgate.devices.mesh import Layout, LocalShare
 from jaxgate.runs.scoring import Batch
 
 MAX_RESIDENT_BYTES = 2**30
+_SECONDS_BEFORE_JUDGING_WAITS = 10.0
+_WAIT_WORTH_A_WARNING = 0.25  # as a share of the time
+
+log = logging.getLogger(__name__)
 
 Rows = Int[np.ndarray, "lanes batch"]
 """Indices into the training images, which the images of `data.mix_source` follow."""
@@ -24,22 +30,13 @@ Rows = Int[np.ndarray, "lanes batch"]
 
 @dataclass(frozen=True)
 class Batching:
-    """How training batches are made.
+    """How training batches are made."""
 
-    Attributes:
-      batch_size: the labelled images in each.
-      foreign: the images from `data.mix_source` that join them.
-      stream: whether images are decoded from their files at each step.
-      random_resized_crop: whether a streamed image is cropped at random as it is decoded.
-      alternate_flips: whether batches say, under "mirrored", which images this epoch mirrors.
-      stream_processes: the processes that decode streamed images. With 0, this one's threads do.
-    """
-
-    batch_size: int
-    foreign: int = 0
-    stream: bool = False
+    batch_size: int  # the labelled images in each
+    foreign: int = 0  # the images from `data.mix_source` that join them
+    stream: bool = False  # whether images are decoded from their files at each step
     random_resized_crop: bool = False
-    alternate_flips: bool = False
+    alternate_flips: bool = False  # whether batches say, under "mirrored", which images this epoch mirrors
     stream_processes: int = 0
 
     @property
@@ -75,13 +72,7 @@ def _worth_a_copy(train: Split, count: int, layout: Layout) -> bool:
 
 
 class TrainingFeed:
-    """Data that fits lives on the accelerator. Otherwise each process reads its own rows, step by step.
-
-    Args:
-      dataset: its training split is fed, with any foreign images.
-      batching: the size and the making of a batch.
-      layout: the devices to put the batches on.
-    """
+    """Data that fits lives on the accelerator. Otherwise each process reads its own rows, step by step."""
 
     def __init__(self, dataset: Dataset, batching: Batching, layout: Layout) -> None:
         self._train = dataset.train
@@ -170,3 +161,34 @@ class TrainingFeed:
             for step, images in zip(steps, pixels, strict=True):
                 labels = self._labels[rows_at(step)[:, share.positions]]
                 yield {"image": share.assemble(images), "label": share.assemble(labels)}
+
+
+class DataWait:
+    """Sums the time spent waiting for batches, and gives `advice` once if it is a large share."""
+
+    def __init__(self, advice: str | None) -> None:
+        self._advice = advice
+        self._waited_in_stretch = 0.0
+        self._waited = 0.0
+        self._trained = 0.0
+
+    def next_batch(self, batches: Iterator[Batch], latest_result: jax.Array) -> Batch:
+        """Takes a batch. The wait counts only if the step before, which gave `latest_result`, has ended."""
+        started = time.perf_counter()
+        batch = next(batches)
+        if latest_result.is_ready():  # type: ignore[attr-defined]
+            self._waited_in_stretch += time.perf_counter() - started
+        return batch
+
+    def end_stretch(self, seconds: float | None) -> None:
+        """Closes some steps that took `seconds` in all. With None they do not count, as when one compiled."""
+        waited, self._waited_in_stretch = self._waited_in_stretch, 0.0
+        if seconds is None or self._advice is None:
+            return
+        self._waited += waited
+        self._trained += seconds
+        share = self._waited / self._trained
+        if self._trained >= _SECONDS_BEFORE_JUDGING_WAITS and share >= _WAIT_WORTH_A_WARNING:
+            # A step that ends during a wait makes the whole wait count, so this is an upper bound.
+            log.warning(f"Warning: the device waits for data, up to {share:.0%} of the time. {self._advice}")
+            self._advice = None

@@ -19,8 +19,8 @@ from jaxgate.devices.mesh import FEWEST_IMAGES_PER_DEVICE, Layout, choose_layout
 from jaxgate.runs.claims import record_layout
 from jaxgate.runs.reading import read_description, read_ended_seeds
 from jaxgate.runs.shapes import LayoutRecord
-from jaxgate.training.candidates import Candidate, usable_bytes
 from jaxgate.training.preparing import PreparedRun
+from jaxgate.training.timing import Candidate, usable_bytes
 
 _MAX_SEEDS_PER_DEVICE = 32
 
@@ -134,31 +134,11 @@ def decide_layout(run: PreparedRun) -> Choice:
     return Choice(run.layout, reasons)
 
 
-def _unfinished_seeds(run: PreparedRun, folder: epath.Path) -> list[int]:
-    ended = read_ended_seeds(folder, run.seeds, run.batching.batch_size)
-    unfinished = [seed for seed in run.seeds if seed not in ended]
-    return unfinished or list(run.seeds)  # a seed that has ended trains again if its checkpoints are damaged
-
-
-def _recorded_for(situation: dict[str, Json], folder: epath.Path) -> LayoutRecord | None:
-    for record in read_description(folder).get("layouts", []):
-        if all(record.get(key) == value for key, value in situation.items()):
-            return record
-    return None
-
-
 def settle_layout(run: PreparedRun, folder: epath.Path) -> tuple[PreparedRun, str]:
     """Takes the layout that the run had before on such devices, or else decides on one and records it.
 
-    A new layout is for the unfinished seeds alone. One for all the seeds of a study's later round would have
-    many spare lanes, and each would train a copy.
-
-    Args:
-      run: what to train.
-      folder: where it has been claimed. Process 0 holds the lock.
-
-    Returns:
-      The run with its whole `mesh` filled in, and a sentence or two about that layout.
+    Returns the run with its whole `mesh` filled in, and a sentence or two about it. A new layout is for the
+    unfinished seeds alone, since each spare lane trains a copy.
     """
     situation: dict[str, Json] = {
         "platform": jax.devices()[0].platform,
@@ -168,21 +148,21 @@ def settle_layout(run: PreparedRun, folder: epath.Path) -> tuple[PreparedRun, st
         "seeds": len(run.seeds),
         "asked": run.mesh.model_dump(),
     }
-    unfinished = tuple(hosts.on_primary(partial(_unfinished_seeds, run, folder)))
-    record = hosts.on_primary(partial(_recorded_for, situation, folder))
+
+    def look_up() -> tuple[list[int], list[LayoutRecord]]:
+        ended = read_ended_seeds(folder, run.seeds, run.batching.batch_size)
+        # A seed that has ended trains again if its checkpoints are damaged.
+        unfinished = [seed for seed in run.seeds if seed not in ended] or list(run.seeds)
+        return unfinished, read_description(folder).get("layouts", [])
+
+    unfinished, records = hosts.on_primary(look_up)
+    record = next((each for each in records if situation.items() <= each.items()), None)
     if record is None:
-        record = _as_record(decide_layout(replace(run, seeds=unfinished)), situation)
+        layout, reasons = decide_layout(replace(run, seeds=tuple(unfinished)))
+        mesh = {"seed": layout.rows, "data": layout.data_shards}
+        decided = {"mesh": mesh, "seeds_per_device": layout.seeds_per_device, "reason": " ".join(reasons)}
+        record = cast(LayoutRecord, situation | decided)
         hosts.on_primary(partial(record_layout, folder, record))
     settled = replace(run, mesh=MeshConfig(**record["mesh"], seeds_per_device=record["seeds_per_device"]))
     summary = describe(settled.layout, len(unfinished), run.batching.images)
     return settled, f"Layout: {summary}. {record['reason']}".strip()
-
-
-def _as_record(choice: Choice, situation: dict[str, Json]) -> LayoutRecord:
-    layout = choice.layout
-    decided = {
-        "mesh": {"seed": layout.rows, "data": layout.data_shards},
-        "seeds_per_device": layout.seeds_per_device,
-        "reason": " ".join(choice.reasons),
-    }
-    return cast(LayoutRecord, situation | decided)

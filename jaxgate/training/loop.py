@@ -1,129 +1,203 @@
-"""Trains a group of seeds side by side, and decides when to stop for an epoch, a checkpoint or a signal."""
+"""Trains a group of seeds side by side, and stops for each epoch's scores, a checkpoint or a signal."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import numpy as np
+from etils import epath
 
 from jaxgate._io import signals
+from jaxgate._io.background import Background
+from jaxgate._types import Variables
 from jaxgate.devices import hosts, sweep
 from jaxgate.errors import Interrupted
+from jaxgate.runs.checkpoints import SeedCheckpoints, restore_into
+from jaxgate.runs.ledger import Ledger
+from jaxgate.runs.records import Predictions, SeedFiles, SeedRecord
 from jaxgate.runs.scoring import Batch
-from jaxgate.training.feeds import TrainingFeed
+from jaxgate.runs.shapes import Epoch, Score
+from jaxgate.training.feeds import DataWait, TrainingFeed
 from jaxgate.training.preparing import PreparedRun
-from jaxgate.training.program import Carry, empty_totals
+from jaxgate.training.program import Carry, Totals, empty_totals
 from jaxgate.training.progress import Watcher
-from jaxgate.training.saving import Saver
-from jaxgate.training.seeds import Seed, bring_up_to
-from jaxgate.training.waiting import DataWait
+from jaxgate.training.step import TrainState
 
 # The host queues about this much work, a stretch, before it waits for the device and looks for a signal.
 _SECONDS_PER_STRETCH = 1.5
 _MAX_GROWTH_OF_A_STRETCH = 8
 
+log = logging.getLogger(__name__)
 
-class _Decision(NamedTuple):
-    stop_signal: int  # 0 if there is none
-    save: bool
+
+@dataclass
+class Seed:
+    """One seed on the host."""
+
+    record: SeedRecord
+    state: TrainState  # as of `record.step`
+    totals: Totals
+    best: Variables | None = None  # of `record.best_epoch`
+    predictions: Predictions | None = None  # on the test split, once it has finished
+
+    @property
+    def has_finite_loss(self) -> bool:
+        """Whether every step of the epoch so far gave a finite loss."""
+        return bool(np.isfinite(self.totals["loss"]))
+
+    def diverge(self, step: int) -> None:
+        """Ends the seed, with no score."""
+        self.record.status, self.record.diverged_at_step = "diverged", step
+        log.warning("Seed %d diverged at step %d: its loss is not finite", self.record.seed, step)
 
 
 def _running(seeds: list[Seed]) -> list[Seed]:
-    return [seed for seed in seeds if seed.is_running]
+    return [seed for seed in seeds if seed.record.status == "running"]
+
+
+def _beats_best(epoch: Epoch, record: SeedRecord) -> bool:
+    """Higher validation accuracy wins, and then lower loss. With no validation split, the latest does."""
+    if record.best_epoch is None or "validation_accuracy" not in epoch:
+        return True
+    best = record.epochs[record.best_epoch - 1]
+    if epoch["validation_accuracy"] != best["validation_accuracy"]:
+        return epoch["validation_accuracy"] > best["validation_accuracy"]
+    return (epoch["validation_loss"] or 0.0) < (best["validation_loss"] or 0.0)
+
+
+class Saver(Background):
+    """Stores epochs and checkpoints while training goes on. Every process calls it alike; process 0 writes.
+
+    Nothing else may use the ledger until `finish` has returned.
+    """
+
+    def __init__(self, folder: epath.Path, ledger: Ledger, keep: int) -> None:
+        super().__init__()
+        self.folder, self._ledger, self._keep = folder, ledger, keep
+
+    def store(self, seeds: list[Seed], save: bool) -> None:
+        """Starts to store the new epochs, and a checkpoint of each ended seed, or if `save` of all."""
+        # Training replaces a seed's arrays, but adds to its record.
+        copies = [
+            replace(seed, record=replace(seed.record, epochs=list(seed.record.epochs))) for seed in seeds
+        ]
+        to_save = [seed for seed in copies if save or seed.record.status != "running"]
+        if to_save:
+            self.finish()  # so that copies of the states do not pile up in memory
+        if hosts.is_primary():
+            for seed in copies:
+                self.submit(partial(self._ledger.add_epochs, seed.record))
+            for seed in to_save:
+                self.submit(partial(self._save_now, seed))
+
+    def finish(self) -> None:
+        """Waits until everything is stored. If something could not be, every process raises the error."""
+        hosts.on_primary(self.wait)
+
+    def _save_now(self, seed: Seed) -> None:
+        record = seed.record
+        # What the checkpoint implies is written before it.
+        self._ledger.before_checkpoint(record)
+        if seed.predictions is not None:
+            SeedFiles(self.folder, record.seed).write_predictions(seed.predictions)
+        arrays = {"state": seed.state, "totals": seed.totals, "best": seed.best or {}}
+        SeedCheckpoints(self.folder, record.seed).save(arrays, record, self._keep)
+        if record.status != "running":
+            self._ledger.end(record)
 
 
 class Loop:
-    """The training loop of one run.
-
-    Args:
-      run: what to train.
-      saver: stores its records and checkpoints.
-      watcher: is told of the progress.
-      steps_left: over all the seeds that this command will train.
-    """
+    """The training loop of one run. `steps_left` counts over all the seeds that it will be given."""
 
     def __init__(self, run: PreparedRun, saver: Saver, watcher: Watcher, steps_left: int) -> None:
-        self._run = run
-        self._saver = saver
-        self._watcher = watcher
+        self._run, self._saver, self._watcher = run, saver, watcher
         self._steps_left = steps_left
         self._feed = TrainingFeed(run.dataset, run.batching, run.layout)
         self._data_wait = DataWait(self._feed.advice_if_slow)
         self._last_save = time.monotonic()
         self._steps_per_stretch = 1
 
-    def finish(self, group: list[Seed]) -> None:
-        """Trains every seed of the group to its end.
-
-        A kill between two seeds' saves leaves them at different steps. Those behind catch up first.
-        """
+    def finish(self, records: list[SeedRecord]) -> None:
+        """Trains these seeds, at most one for each lane, to their end."""
+        group = self._start([record for record in records if record.step == 0])
+        group += [self._restore(record) for record in records if record.step > 0]
+        # A kill between two seeds' saves leaves them at different steps. Those behind catch up first.
         while running := _running(group):
             first, *later = sorted({seed.record.step for seed in running})
             cohort = [seed for seed in running if seed.record.step == first]
             self._advance(cohort, until=min([*later, self._run.program.total_steps]))
 
+    def _start(self, records: list[SeedRecord]) -> list[Seed]:
+        run = self._run
+        states = run.program.initial_states(
+            [record.seed for record in records], run.learning_rate, run.layout
+        )
+        if run.starter is not None:
+            states = [state.with_variables(run.starter(state.variables)) for state in states]
+        return [Seed(record, state, empty_totals()) for record, state in zip(records, states, strict=True)]
+
+    def _restore(self, record: SeedRecord) -> Seed:
+        log.info("Resuming seed %d from step %d", record.seed, record.step)
+        program = self._run.program
+        stored = SeedCheckpoints(self._saver.folder, record.seed).load(record.step)
+        return Seed(
+            record,
+            state=restore_into(program.state_shapes, stored["state"]),
+            totals=restore_into(empty_totals(), stored["totals"]),
+            best=restore_into(program.variable_shapes, stored["best"]) if "best" in stored else None,
+        )
+
     def _advance(self, cohort: list[Seed], until: int) -> None:
         """Trains seeds that stand at one step, in stretches, until a later step."""
-        layout, step = self._run.layout, cohort[0].record.step
+        layout, per_epoch, step = self._run.layout, self._run.program.steps_per_epoch, cohort[0].record.step
         carry = sweep.place([(seed.state, seed.totals) for seed in cohort], layout)
         lanes = sweep.fill_lanes([seed.record.seed for seed in cohort], layout)
+        periods = [period for period in (per_epoch, self._run.checkpoint.every_steps) if period]
         with closing(self._feed.batches(lanes, range(step, until))) as batches:
             while step < until and _running(cohort):
-                count = self._next_stretch(step, until)
+                count = min(self._steps_per_stretch, until - step, *(each - step % each for each in periods))
                 carry = self._run_stretch(carry, batches, count, cohort)
                 step += count
-                decision = self._decide(step)
-                ends_epoch = step % self._run.program.steps_per_epoch == 0
+                stop_signal, save = self._agree(step)
+                ends_epoch = step % per_epoch == 0
                 any_diverged = not all(seed.has_finite_loss for seed in _running(cohort))
-                if ends_epoch or any_diverged or decision.save or step == until:
-                    self._take_stock(cohort, carry, step, decision.save)
+                if ends_epoch or any_diverged or save or step == until:
+                    for seed, state in zip(cohort, sweep.fetch(carry[0], layout, len(cohort)), strict=True):
+                        seed.state = state
+                    self._take_stock(_running(cohort), step, save)
                 if ends_epoch:
                     carry = carry[0], sweep.place([empty_totals()], layout)
-                if decision.stop_signal:
-                    raise Interrupted(decision.stop_signal)
-
-    def _next_stretch(self, step: int, until: int) -> int:
-        """A stretch never passes the end of an epoch, or a step at which a checkpoint is due."""
-        limits = [self._steps_per_stretch, until - step]
-        for period in (self._run.program.steps_per_epoch, self._run.checkpoint.every_steps):
-            if period is not None:
-                limits.append(period - step % period)
-        return min(limits)
+                if stop_signal:
+                    raise Interrupted(stop_signal)
 
     def _run_stretch(self, carry: Carry, batches: Iterator[Batch], count: int, cohort: list[Seed]) -> Carry:
         program, layout = self._run.program, self._run.layout
-        train_step = program.step(layout)
-        was_compiled = layout in program.compiled_layouts
+        train_step, is_timed = program.step(layout), layout in program.compiled_layouts
         started = time.perf_counter()
         for _ in range(count):
             carry = train_step(carry, self._data_wait.next_batch(batches, latest_result=carry[0].step))
-        totals = sweep.fetch(carry[1], layout, len(cohort))
+        for seed, totals in zip(cohort, sweep.fetch(carry[1], layout, len(cohort)), strict=True):
+            seed.totals = totals
         jax.block_until_ready(carry)
         seconds = time.perf_counter() - started
-        self._data_wait.end_stretch(seconds if was_compiled else None)
         program.compiled_layouts.add(layout)
-
-        for seed, sums in zip(cohort, totals, strict=True):
-            if seed.is_running:
-                seed.totals = sums
-                self._steps_left -= count
-        if was_compiled:
-            self._note_pace(cohort, count, seconds / count)
+        self._data_wait.end_stretch(seconds if is_timed else None)
+        self._steps_left -= count * len(_running(cohort))
+        if is_timed:
+            for seed in _running(cohort):
+                seed.record.timed_steps += count
+                seed.record.timed_seconds += seconds / len(cohort)
+            wanted = max(1, round(_SECONDS_PER_STRETCH * count / seconds))
+            self._steps_per_stretch = min(wanted, _MAX_GROWTH_OF_A_STRETCH * self._steps_per_stretch)
+            self._watcher.stepped(self._steps_left, seconds / count / len(cohort))
         return carry
 
-    def _note_pace(self, cohort: list[Seed], count: int, seconds_per_step: float) -> None:
-        seconds_per_seed_step = seconds_per_step / len(cohort)
-        for seed in _running(cohort):
-            seed.record.timed_steps += count
-            seed.record.timed_seconds += count * seconds_per_seed_step
-        wanted = max(1, round(_SECONDS_PER_STRETCH / seconds_per_step))
-        self._steps_per_stretch = min(wanted, _MAX_GROWTH_OF_A_STRETCH * self._steps_per_stretch)
-        self._watcher.stepped(self._steps_left, seconds_per_seed_step)
-
-    def _decide(self, step: int) -> _Decision:
-        """The processes agree. Any one's signal stops them all, and process 0's clock decides the rest."""
+    def _agree(self, step: int) -> tuple[int, bool]:
+        """Any process's signal or else 0, and whether to save. Process 0's clock decides for them all."""
         policy = self._run.checkpoint
         is_time = time.monotonic() - self._last_save >= policy.every_seconds
         due_by_clock = is_time and not self._saver.is_busy  # slow storage gets fewer saves
@@ -134,19 +208,68 @@ class Loop:
         if saving_failed:
             self._saver.finish()  # raises its error
         due_by_step = policy.every_steps is not None and step % policy.every_steps == 0
-        return _Decision(stop_signal, save=bool(stop_signal or due_by_clock or due_by_step))
+        return stop_signal, bool(stop_signal or due_by_clock or due_by_step)
 
-    def _take_stock(self, cohort: list[Seed], carry: Carry, step: int, save: bool) -> None:
-        """Fetches the states, updates the records, and saves the seeds that are due or have ended."""
-        for seed, state in zip(cohort, sweep.fetch(carry[0], self._run.layout, len(cohort)), strict=True):
-            seed.state = state
-        seeds = _running(cohort)
-        bring_up_to(step, self._run, seeds)
-        to_save = [seed for seed in seeds if save or not seed.is_running]
-        self._saver.store(seeds, to_save)
-        if to_save:
-            self._last_save = time.monotonic()
+    def _take_stock(self, seeds: list[Seed], step: int, save: bool) -> None:
+        """Updates and stores the records of running seeds whose states have reached `step`."""
+        per_epoch, total = self._run.program.steps_per_epoch, self._run.program.total_steps
+        for seed in seeds:
+            seed.record.step = step
+            if not seed.has_finite_loss:
+                seed.diverge((step - 1) // per_epoch * per_epoch + int(seed.totals["finite_steps"]) + 1)
+        if step % per_epoch == 0 and (sound := _running(seeds)):
+            self._end_epoch(sound, step)
+            if step == total:
+                self._conclude(sound)
+        self._saver.store(seeds, save)
         ended = len(seeds) - len(_running(seeds))
-        self._steps_left -= ended * (self._run.program.total_steps - step)
+        if save or ended:
+            self._last_save = time.monotonic()
+        self._steps_left -= ended * (total - step)
         if seeds[0].record.epochs:
             self._watcher.epoch_done(seeds[0].record.epochs[-1])
+
+    def _end_epoch(self, seeds: list[Seed], step: int) -> None:
+        run, per_epoch = self._run, self._run.program.steps_per_epoch
+        scored = [seed.state.variables for seed in seeds]
+        scores: list[Score | None] = [None] * len(seeds)
+        if run.dataset.validation:
+            scores = [
+                each.score for each in run.program.scorer.evaluate(scored, run.dataset.validation, run.layout)
+            ]
+        for seed, variables, score in zip(seeds, scored, scores, strict=True):
+            pace = seed.record.seconds_per_step
+            epoch = Epoch(
+                epoch=step // per_epoch,
+                step=step,
+                learning_rate=float(run.schedule(step - 1)),  # type: ignore[arg-type]
+                train_loss=float(seed.totals["loss"]) / per_epoch,
+                train_accuracy=float(seed.totals["accuracy"]) / per_epoch,
+                seconds=None if pace is None else pace * step,
+            )
+            if score is not None:
+                epoch["validation_accuracy"] = score["accuracy"]
+                epoch["validation_loss"] = score["loss"]
+                epoch["validation_top5_accuracy"] = score["top5_accuracy"]
+                epoch["validation_balanced_accuracy"] = score["balanced_accuracy"]
+            is_finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(variables))
+            if is_finite and (score is None or score["loss"] is not None):
+                if (gates := run.probes.gates(variables)) is not None:
+                    epoch["gates"] = gates
+                if _beats_best(epoch, seed.record):
+                    seed.record.best_epoch, seed.best = epoch["epoch"], variables
+            seed.record.epochs.append(epoch)
+            seed.totals = empty_totals()
+
+    def _conclude(self, seeds: list[Seed]) -> None:
+        """The only place that reads the test split."""
+        run, best = self._run, [seed.best for seed in seeds if seed.best is not None]
+        for seed in seeds:
+            if seed.best is None:
+                seed.diverge(seed.record.step)
+        if best and run.dataset.test:
+            evaluations = run.program.scorer.evaluate(best, run.dataset.test, run.layout)
+            for seed, evaluation in zip(_running(seeds), evaluations, strict=True):
+                seed.record.test, seed.predictions = evaluation.score, evaluation.predictions
+        for seed, variables in zip(_running(seeds), best, strict=True):
+            seed.record.noise, seed.record.status = run.probes.noise(variables), "finished"

@@ -2,48 +2,80 @@
 
 from dataclasses import astuple, dataclass
 from functools import cached_property
+from typing import cast
 
+import flax.linen as nn
+import numpy as np
 import optax
 
 from jaxgate._io.storage import digest
-from jaxgate.config import CheckpointConfig, Config, MeshConfig
-from jaxgate.data import Dataset
+from jaxgate._types import Variables
+from jaxgate.config import CheckpointConfig, Config, MeshConfig, ProbeConfig
+from jaxgate.data import Dataset, Split
+from jaxgate.devices.arithmetic import Arithmetic
 from jaxgate.devices.mesh import Layout, choose_layout
 from jaxgate.errors import InputError, require
 from jaxgate.models import build_model
+from jaxgate.probes import batch_noise, gate_statistics
 from jaxgate.runs.claims import RunIdentity
+from jaxgate.runs.shapes import NoiseRecord
 from jaxgate.training import pretrained
 from jaxgate.training.feeds import Batching
-from jaxgate.training.probing import RunProbes
 from jaxgate.training.program import Program, program_for
 from jaxgate.training.recipe import resolve_config
+
+_GATE_IMAGES = 128
+_NOISE_POOL = 1024
+
+
+@dataclass(frozen=True)
+class RunProbes:
+    """The measurements that a config switches on. They see training and validation images only."""
+
+    config: ProbeConfig
+    model: nn.Module
+    dataset: Dataset
+    arithmetic: Arithmetic  # a coarser precision than the run's would add noise of its own
+
+    def _sample(self, split: Split, count: int) -> tuple[np.ndarray, np.ndarray]:
+        indices = np.random.RandomState(0).permutation(len(split))[:count]
+        return self.dataset.preprocessing.normalise(split.images(indices)), split.labels[indices]
+
+    def gates(self, variables: Variables) -> dict[str, dict[str, float]] | None:
+        """By layer, the statistics of its gate. None if that probe is off."""
+        if not self.config.gates:
+            return None
+        images, _ = self._sample(self.dataset.validation or self.dataset.train, _GATE_IMAGES)
+        with self.arithmetic.precision():
+            return cast("dict[str, dict[str, float]]", gate_statistics(self.model, variables, images))
+
+    def noise(self, variables: Variables) -> list[NoiseRecord] | None:
+        """The batch noise of each norm layer at each batch size. None if that probe is off."""
+        config = self.config
+        if not config.noise:
+            return None
+        pool_size = max(_NOISE_POOL, 4 * max(config.noise_batch_sizes))
+        images, labels = self._sample(self.dataset.train, pool_size)
+        with self.arithmetic.precision():
+            return batch_noise(
+                self.model,
+                variables,
+                images,
+                labels,
+                batch_sizes=config.noise_batch_sizes,
+                draws=config.noise_draws,
+                examples=config.noise_examples,
+            )
 
 
 @dataclass(frozen=True)
 class PreparedRun:
-    """All that the training loop needs. It reads no config.
+    """All that the training loop needs. It reads no config."""
 
-    Attributes:
-      identity: what the run's folder records, and checks when it resumes.
-      seeds: the seeds to train.
-      learning_rate: the schedule's peak.
-      schedule: the rate at each step, for the record.
-      dataset: the splits.
-      batching: how batches are made.
-      program: the compiled functions.
-      mesh: what the user has fixed about the devices.
-      starter: lays pretrained weights over a seed's fresh ones, if there are any.
-      probes: the measurements to take on the way.
-      checkpoint: when to save.
-      tensorboard: whether to log to TensorBoard too.
-      given_keys: the settings that the config sets.
-      unused_keys: those of them that have no effect.
-    """
-
-    identity: RunIdentity
+    identity: RunIdentity  # what the run's folder records, and checks when it resumes
     seeds: tuple[int, ...]
-    learning_rate: float
-    schedule: optax.Schedule
+    learning_rate: float  # the schedule's peak
+    schedule: optax.Schedule  # for the record
     dataset: Dataset
     batching: Batching
     program: Program
@@ -52,8 +84,8 @@ class PreparedRun:
     probes: RunProbes
     checkpoint: CheckpointConfig
     tensorboard: bool
-    given_keys: list[str]
-    unused_keys: list[str]
+    given_keys: list[str]  # the settings that the config sets
+    unused_keys: list[str]  # those of them that have no effect
 
     @cached_property
     def layout(self) -> Layout:
@@ -84,59 +116,38 @@ def _check_needs(config: Config, dataset: Dataset) -> None:
         raise InputError(f"data.mix_ratio asks for more than the {len(dataset.foreign)} images of mix_source")
 
 
-def _given_keys(config: Config) -> list[str]:
-    given = config.model_dump(exclude_unset=True, exclude={"description", "seeds"})
-    return [f"{section}.{key}" for section, values in given.items() for key in values]
-
-
-def _batching(config: Config) -> Batching:
-    data = config.data
-    return Batching(
-        batch_size=config.train.batch_size,
-        foreign=config.foreign_per_batch,
-        stream=data.stream,
-        random_resized_crop=data.random_resized_crop,
-        alternate_flips=data.flip and data.alternate_flips,
-        stream_processes=data.stream_processes,
-    )
-
-
-def _probes(config: Config, program: Program, dataset: Dataset) -> RunProbes:
-    model = program.model
-    if config.model.stats_group_size:  # the noise probe sets the size of the statistics' batch itself
-        model = build_model(config.model.model_copy(update={"stats_group_size": None}), dataset.num_classes)
-    return RunProbes(config.probes, model, dataset, program.recipe.arithmetic)
-
-
 def prepare_run(config: Config, dataset: Dataset) -> PreparedRun:
-    """Resolves a config against its data.
-
-    Args:
-      config: the settings, with what they inherit from a pretrained run already filled in.
-      dataset: the splits to train and score on.
-
-    Raises:
-      InputError: for whatever would fail later.
-    """
+    """Resolves a config, after `pretrained.inherit`, against its data. What would fail later fails here."""
     _check_needs(config, dataset)
     resolved = resolve_config(config, dataset.preprocessing)
     program = program_for(resolved, len(dataset.train))
     starter = pretrained.make_starter(config.pretrained, program.model, dataset.preprocessing)
     inputs = {**dataset.describe(), **pretrained.identify(config.pretrained)}
-    rate = config.optimizer.learning_rate
+    rate, data = config.optimizer.learning_rate, config.data
+    given = config.model_dump(exclude_unset=True, exclude={"description", "seeds"})
+    probed = program.model
+    if config.model.stats_group_size:  # the noise probe sets the size of the statistics' batch itself
+        probed = build_model(config.model.model_copy(update={"stats_group_size": None}), dataset.num_classes)
     return PreparedRun(
         identity=RunIdentity(config, dataset.preprocessing, inputs, resolved.code, program.parameters),
         seeds=config.seeds,
         learning_rate=rate,
         schedule=resolved.recipe.optimizer.shape.schedule(rate, program.steps_per_epoch, config.train.epochs),
         dataset=dataset,
-        batching=_batching(config),
+        batching=Batching(
+            batch_size=config.train.batch_size,
+            foreign=config.foreign_per_batch,
+            stream=data.stream,
+            random_resized_crop=data.random_resized_crop,
+            alternate_flips=data.flip and data.alternate_flips,
+            stream_processes=data.stream_processes,
+        ),
         program=program,
         mesh=config.mesh,
         starter=starter,
-        probes=_probes(config, program, dataset),
+        probes=RunProbes(config.probes, probed, dataset, program.recipe.arithmetic),
         checkpoint=config.checkpoint,
         tensorboard=config.log.tensorboard,
-        given_keys=_given_keys(config),
+        given_keys=[f"{section}.{key}" for section, values in given.items() for key in values],
         unused_keys=resolved.unused_keys,
     )

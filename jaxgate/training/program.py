@@ -19,8 +19,7 @@ from jaxgate.models.cost import Cost, estimate_cost
 from jaxgate.runs.scoring import Batch, Scorer
 from jaxgate.training.optimizers import RatedOptimizer
 from jaxgate.training.recipe import Recipe, ResolvedConfig
-from jaxgate.training.state import TrainState, init_state
-from jaxgate.training.step import make_train_step
+from jaxgate.training.step import TrainState, init_state, make_train_step
 
 # A study comes back to each of its arms in every round, and should not compile them again.
 _PROGRAMS_KEPT = 32

@@ -37,13 +37,7 @@ class Unwatched:
 
 
 class RunProgress:
-    """Shows one run's progress.
-
-    Args:
-      line: where it is shown.
-      total_steps: over all the run's seeds.
-      batch_size: turns steps into images.
-    """
+    """Shows one run's progress."""
 
     def __init__(self, line: ProgressLine, total_steps: int, batch_size: int) -> None:
         self._line = line

@@ -17,8 +17,8 @@ from jaxgate.data.augment import Augment, BatchAugment, Images, Targets, cutout,
 from jaxgate.devices.sweep import Arithmetic
 from jaxgate.errors import InputError
 from jaxgate.models.registry import compute_type, resolve_model
-from jaxgate.training.losses import Loss, cross_entropy
 from jaxgate.training.optimizers import BUNDLED_KEYS, OptimizerRecipe
+from jaxgate.training.step import Loss, cross_entropy
 
 AUGMENT: Slot[tuple[Images, Targets]] = Slot("augment", "augment_options", {"mixup": mixup, "cutout": cutout})
 LOSS: Slot[Array] = Slot("loss", "loss_options", {"cross_entropy": cross_entropy})
@@ -26,22 +26,7 @@ LOSS: Slot[Array] = Slot("loss", "loss_options", {"cross_entropy": cross_entropy
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that is compiled into a run's step. The seeds and the learning rate are not.
-
-    Attributes:
-      model: the network.
-      optimizer: the update rule and the shape of its schedule.
-      augment: crops, flips and normalises each image.
-      batch_augment: then changes the batch and its targets, as mixup does.
-      loss: the loss of each example.
-      label_smoothing: the share of each target that is spread over all the classes.
-      epochs: the length of the run.
-      batch_size: the labelled images in each batch.
-      eval_batch_size: the images that are scored at once.
-      score_with_mirror: whether each image is scored together with its mirror image.
-      fast_paths: whether to use the faster kernels.
-      arithmetic: the precision and the determinism.
-    """
+    """All that is compiled into a run's step. The seeds and the learning rate are not."""
 
     model: nn.Module
     optimizer: OptimizerRecipe
@@ -69,14 +54,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class ResolvedConfig:
-    """What a `Config` comes to.
-
-    Attributes:
-      recipe: the objects to train with.
-      components: the replaceable parts among them.
-      code: fingerprints of the parts that hold code of the user's.
-      unused_keys: the settings that have no effect.
-    """
+    """What a `Config` comes to."""
 
     recipe: Recipe
     components: list[Component[object]]
@@ -128,15 +106,7 @@ def _switched_off(config: Config) -> list[str]:
 
 
 def resolve_config(config: Config, preprocessing: Preprocessing) -> ResolvedConfig:
-    """Fills every slot of a config.
-
-    Args:
-      config: a run's settings.
-      preprocessing: the shape and the classes of its data.
-
-    Raises:
-      InputError: if a part cannot be found, or does not keep to its interface.
-    """
+    """Fills every slot of a config."""
     train, classes = config.train, len(preprocessing.class_names)
     images_shape = (train.batch_size, *preprocessing.image_shape)
     targets_shape = (train.batch_size, classes)

@@ -1,6 +1,7 @@
 """A run from start to finish: claim the folder, pick up each seed, train what remains."""
 
 import logging
+from dataclasses import asdict
 
 import numpy as np
 from etils import epath
@@ -15,18 +16,15 @@ from jaxgate.data import Dataset, load_dataset
 from jaxgate.data.summary import summarise, validation_warnings
 from jaxgate.devices import hosts
 from jaxgate.errors import Interrupted
-from jaxgate.runs.claims import check_claim, claim
+from jaxgate.runs.claims import check_claim, claim, keep_index
 from jaxgate.runs.ledger import Ledger
 from jaxgate.runs.records import SeedRecord
 from jaxgate.runs.shapes import RunResults
-from jaxgate.runs.training_images import keep_index
 from jaxgate.training import pretrained, sizes
 from jaxgate.training.layouts import settle_layout
-from jaxgate.training.loop import Loop
+from jaxgate.training.loop import Loop, Saver
 from jaxgate.training.preparing import PreparedRun, prepare_run
 from jaxgate.training.progress import RunProgress, Watcher
-from jaxgate.training.saving import Saver
-from jaxgate.training.seeds import start_seeds
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +80,7 @@ def train_prepared(
         pending = ledger.open(every_seed, set(run.seeds))
         if pending and run.dataset.test is not None:  # a study's many tuning runs do without
             keep_index(folder, run.dataset.train)
-        return [record.to_json() for record in pending]
+        return [asdict(record) for record in pending]
 
     # Also checked before the lock is taken, since taking it writes a file.
     hosts.on_primary(lambda: check_claim(folder, run.identity, accept_code_change))
@@ -121,4 +119,4 @@ def _train_in_groups(
     loop = Loop(run, saver, watcher, steps_left)
     for start in range(0, len(pending), run.layout.lanes):
         _stop_if_signalled()
-        loop.finish(start_seeds(run, folder, pending[start : start + run.layout.lanes]))
+        loop.finish(pending[start : start + run.layout.lanes])

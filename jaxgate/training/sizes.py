@@ -22,7 +22,7 @@ _SHARE_OF_MAPS_KEPT = 0.5  # the backward pass needs about three times the convo
 _MOST_BYTES_PER_PIXEL = 2**16
 
 
-def _device_memory() -> float:
+def device_memory() -> float:
     """The bytes that one device can hold at the very most."""
     device = jax.local_devices()[0]
     if device.platform != "cpu":
@@ -57,13 +57,13 @@ def check_length(run: PreparedRun) -> None:
 
 def check_memory(run: PreparedRun) -> None:
     """Raises InputError if the model, a training batch or a scored batch cannot fit on a device here."""
-    program, layout, memory = run.program, run.layout, _device_memory()
+    program, layout, memory = run.program, run.layout, device_memory()
     weights = layout.seeds_per_device * program.parameters * _FLOAT_BYTES * _COPIES_OF_PARAMETERS
     model_keys = "model.width, model.groups, model.group_width or the depth"
     check_fits(f"a model of {program.parameters:,} parameters", weights, memory, model_keys)
 
     height, width, channels = run.dataset.preprocessing.image_shape
-    trained, scored = run.batching.images, program.recipe.eval_batch_size
+    trained, scored = run.batching.images, program.scorer.batch_size
     may_shard_further = not (layout.on_cpu or run.mesh.data)  # as `layouts.py` does if a seed does not fit
     share = layout.seeds_per_device / (jax.device_count() if may_shard_further else layout.data_shards)
     if max(trained, scored) * share * height * width * _MOST_BYTES_PER_PIXEL <= memory:

@@ -1,16 +1,16 @@
-"""The training and evaluation steps for one seed, as pure functions."""
+"""One seed's state, and its training step as a pure function."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Protocol
 
 import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Int, Key
+from jaxtyping import Array, Bool, Float, Int, Key, UInt32
 
 from jaxgate._kernels.dispatch import call_with_fast_forms
 from jaxgate._types import PyTree, Variables
@@ -18,18 +18,115 @@ from jaxgate.data.augment import BatchAugment, Targets
 from jaxgate.layers.moments import at_least_float32
 from jaxgate.models.backbone import Backbone, Logits
 from jaxgate.runs.scoring import Batch
-from jaxgate.training.losses import Loss, cross_entropy
 from jaxgate.training.optimizers import Optimizer, at_rate
-from jaxgate.training.state import TrainState, seed_key
 
 if TYPE_CHECKING:
     from flax.linen.module import Interceptor, InterceptorContext
 
 Metrics = dict[str, Array]
-TrainStep = Callable[[TrainState, Batch], tuple[TrainState, Metrics]]
 
 # The images' keys are folded with their positions in the batch, which never reach this number.
 _BATCH_AUGMENT_STREAM = 2**31 - 1
+
+
+class TrainState(struct.PyTreeNode):
+    """One seed's state, as a pytree.
+
+    Attributes:
+      step: the number of steps taken.
+      seed: with `step`, the source of all randomness in a step.
+      rate_scale: the peak learning rate, for an optimizer that is a function of it. A plain optax optimizer
+        has its updates multiplied by it. Either way, one compilation serves every rate.
+      params: the trained parameters.
+      batch_stats: the norms' running statistics. Empty for a model that has none.
+      collections: any other variable collections.
+      opt_state: the optimizer's state.
+    """
+
+    step: Int[Array, ""]
+    seed: UInt32[Array, ""]
+    rate_scale: Float[Array, ""]
+    params: PyTree
+    batch_stats: PyTree
+    collections: Variables
+    opt_state: optax.OptState
+
+    @classmethod
+    def create(
+        cls,
+        variables: Mapping[str, PyTree],
+        optimizer: Optimizer,
+        seed: int | jax.Array = 0,
+        rate_scale: float | jax.Array = 1.0,
+    ) -> "TrainState":
+        """The state at step 0, for a model's `variables`. The other arguments are as for `init_state`."""
+        rate = jnp.asarray(rate_scale, jnp.float32)
+        return cls(
+            step=jnp.zeros((), jnp.int32),
+            seed=jnp.asarray(seed, jnp.uint32),
+            rate_scale=rate,
+            params={},
+            batch_stats={},
+            collections={},
+            opt_state=at_rate(optimizer, rate).init(variables["params"]),
+        ).with_variables(variables)
+
+    @property
+    def variables(self) -> Variables:
+        """What `model.apply` takes."""
+        statistics = {"batch_stats": self.batch_stats} if self.batch_stats else {}
+        return {"params": self.params, **statistics, **self.collections}
+
+    def with_variables(self, variables: Mapping[str, PyTree]) -> "TrainState":
+        """This state, with every collection replaced by those of `variables`."""
+        others = {name: value for name, value in variables.items() if name not in ("params", "batch_stats")}
+        return self.replace(
+            params=variables["params"], batch_stats=variables.get("batch_stats", {}), collections=others
+        )
+
+
+def seed_key(seed: int | jax.Array) -> Key[Array, ""]:
+    """The random key of a seed."""
+    # Threefry gives the same numbers under vmap and sharding; the TPU's own generators do not.
+    return jax.random.key(seed, impl="threefry2x32")
+
+
+def init_state(
+    model: nn.Module,
+    optimizer: Optimizer,
+    image_shape: tuple[int, ...],
+    seed: int | jax.Array = 0,
+    rate_scale: float | jax.Array = 1.0,
+    *,
+    unbox: bool = False,
+) -> TrainState:
+    """Initialises one seed. `jax.vmap` over `seed` gives a sweep's states.
+
+    Args:
+      model: a module that is called as `model(images, train=False)`.
+      optimizer: the one that `make_train_step` is given.
+      image_shape: one image's height, width and channels.
+      seed: decides the initial weights, and all randomness in the steps.
+      rate_scale: see `TrainState`.
+      unbox: whether to drop the annotations of `with_partitioning`, as the trainer does.
+
+    Returns:
+      The state at step 0.
+    """
+    variables = model.init(seed_key(seed), jnp.zeros((2, *image_shape), jnp.float32), train=False)
+    return TrainState.create(nn.unbox(variables) if unbox else variables, optimizer, seed, rate_scale)
+
+
+class Loss(Protocol):
+    """What `train.loss` names. Its `train.loss_options` reach it as further keywords."""
+
+    def __call__(self, logits: Logits, targets: Targets, /) -> Float[Array, " batch"]:
+        """One loss for each example. The targets are class probabilities, already mixed and smoothed."""
+
+
+def cross_entropy(logits: Logits, targets: Targets) -> Float[Array, " batch"]:
+    """-sum(targets * log softmax(logits)), for each example."""
+    return optax.softmax_cross_entropy(logits, targets)
 
 
 def _sums(
@@ -45,34 +142,6 @@ def _sums(
         "correct": right.sum(dtype=jnp.float32),
         "examples": counted.sum(dtype=jnp.float32),
     }
-
-
-def score(logits: Logits, labels: Int[Array, " batch"], label_smoothing: float = 0.0) -> Metrics:
-    """Sums over the examples that have a label: "loss", "correct" and "examples". A label of -1 is none."""
-    chex.assert_rank(labels, 1)
-    targets = jax.nn.one_hot(labels, logits.shape[-1])
-    return _sums(logits, targets, labels >= 0, cross_entropy, label_smoothing)
-
-
-def make_eval_step(
-    model: nn.Module, normalise: Callable[[Array], Array], fast_paths: bool = True
-) -> Callable[[Variables, Batch], Metrics]:
-    """Builds an evaluation step, for a loop of your own.
-
-    Args:
-      model: any module with `__call__(x, *, train)` that returns logits.
-      normalise: maps a batch's images to the network's input.
-      fast_paths: as for `make_train_step`.
-
-    Returns:
-      `evaluate(variables, batch)`, which gives the sums of `score`.
-    """
-
-    def evaluate(variables: Variables, batch: Batch) -> Metrics:
-        classify: Callable[[Array], PyTree] = partial(model.apply, variables, train=False)
-        return score(call_with_fast_forms(classify, normalise(batch["image"]), fast_paths), batch["label"])
-
-    return evaluate
 
 
 def _refuse_local_statistics(axis_name: str | None) -> "Interceptor":
@@ -103,7 +172,7 @@ def make_train_step(
     batch_augment: BatchAugment | None = None,
     num_classes: int | None = None,
     for_cpu: bool = False,
-) -> TrainStep:
+) -> Callable[[TrainState, Batch], tuple[TrainState, Metrics]]:
     """Builds one seed's training step, for you to `jit`, `vmap` or `pmap`.
 
     Args:

@@ -1,10 +1,12 @@
-"""Times the pieces of a run, by compiling them and running each a little."""
+"""Tries a run on the real devices: the memory that its step needs, and the time that its pieces take."""
 
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import repeat
 from typing import Self
 
 import jax
@@ -12,31 +14,30 @@ import numpy as np
 from etils import epath
 
 from jaxgate._kernels import build
-from jaxgate.devices import sweep
+from jaxgate.devices import hosts, sweep
+from jaxgate.devices.mesh import Layout
 from jaxgate.runs.checkpoints import SeedCheckpoints
 from jaxgate.runs.records import SeedRecord
-from jaxgate.training.candidates import Candidate
+from jaxgate.runs.scoring import Batch
 from jaxgate.training.feeds import TrainingFeed
 from jaxgate.training.preparing import PreparedRun
 from jaxgate.training.program import empty_totals
-from jaxgate.training.state import TrainState
+from jaxgate.training.sizes import device_memory
+from jaxgate.training.step import TrainState
 
-_STEPS_TIMED = (3, 100)  # the fewest and the most
-_SECONDS_TIMED = 2.0
+# The rest is for the data that stays on the device, for scoring, and for gaps between the arrays.
+_USABLE_MEMORY = 0.75
+_SECONDS_TIMED = 1.5
+_FEWEST_STEPS_TIMED, _MOST_STEPS_TIMED = 2, 100
 _BATCHES_SCORED = 4
 
 
 @dataclass(frozen=True)
 class Time:
-    """The time that something takes.
-
-    Attributes:
-      seconds: on the clock.
-      core_seconds: on all the CPU's cores together, which limits how much of it can run side by side.
-    """
+    """The time that something takes."""
 
     seconds: float = 0.0
-    core_seconds: float = 0.0
+    core_seconds: float = 0.0  # on all the cores together, which limits how much can run side by side
 
     def __add__(self, other: Self) -> "Time":
         return Time(self.seconds + other.seconds, self.core_seconds + other.core_seconds)
@@ -47,20 +48,12 @@ class Time:
 
 @dataclass(frozen=True)
 class RunTimes:
-    """What the pieces of one run take.
+    """What the pieces of one run take."""
 
-    Attributes:
-      compilation: of the initialiser, the step and the scoring, once.
-      step: one step of all the layout's lanes.
-      scored_image: scoring one image in all the lanes.
-      checkpoint: saving one seed.
-      device_bytes: the memory that the step needs on each device, by the compiler's count.
-    """
-
-    compilation: Time
-    step: Time
-    scored_image: Time
-    checkpoint: Time
+    compilation: Time  # of the initialiser, the step and the scoring
+    step: Time  # of all the layout's lanes
+    scored_image: Time  # in all the lanes
+    checkpoint: Time  # of one seed
     device_bytes: float
 
 
@@ -70,38 +63,87 @@ def _time(action: Callable[[], object]) -> Time:
     return Time(time.perf_counter() - started, time.process_time() - cores_started)
 
 
-@contextmanager
-def _cache_left_as_it_is() -> Iterator[None]:
-    """Stops writes to the compilation cache, so the study that follows compiles just what was timed."""
-    setting = "jax_persistent_cache_min_compile_time_secs"
-    before = getattr(jax.config, setting)
-    jax.config.update(setting, float("inf"))
-    try:
-        yield
-    finally:
-        jax.config.update(setting, before)
+def usable_bytes() -> float:
+    """The memory that a step may take on each device."""
+    return _USABLE_MEMORY * float(hosts.share(np.array([device_memory()], np.float32)).min())
 
 
-def _time_steps(run: PreparedRun, state: TrainState) -> tuple[Time, Time]:
-    """The first step, which compiles, and the mean of the next few."""
-    layout, train_step = run.layout, run.program.step(run.layout)
-    carry = sweep.place([(state, empty_totals())], layout)
-    feed = TrainingFeed(run.dataset, run.batching, layout)
-    fewest, most = _STEPS_TIMED
-    with closing(feed.batches([0] * layout.lanes, range(1 + fewest + most))) as batches:
+@dataclass(frozen=True)
+class Candidate:
+    """One layout for a run. With several processes, each must ask it the same things in the same order."""
+
+    run: PreparedRun
+    layout: Layout
+
+    def batch(self) -> Batch:
+        """The first training images, for each lane, in the form that the feed gives."""
+        train, batching, layout = self.run.dataset.train, self.run.batching, self.layout
+        rows = np.arange(batching.images) % len(train)
+        columns = {"image": train.images(rows), "label": train.labels[rows].astype(np.int32)}
+        if batching.alternate_flips:
+            columns["mirrored"] = rows % 2 == 0
+
+        def for_each_lane(column: np.ndarray) -> jax.Array:
+            stacked = np.broadcast_to(column, (layout.lanes, *column.shape))
+            return layout.put(stacked.shape, stacked.__getitem__, "seed", "data")
+
+        return jax.tree.map(for_each_lane, columns)
+
+    @cached_property
+    def compiled(self) -> jax.stages.Compiled | None:
+        """The training step, or None if the compiler finds that it cannot fit. It allocates no state."""
+        program, layout = self.run.program, self.layout
+
+        def for_each_lane(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            shape = (layout.lanes, *leaf.shape)
+            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=layout.sharding("seed"))
+
+        carry = jax.tree.map(for_each_lane, (program.state_shapes, empty_totals()))
+        try:
+            return program.step(layout).lower(carry, self.batch()).compile()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):
+                return None
+            raise
+
+    @cached_property
+    def device_bytes(self) -> float:
+        """The memory that the step needs on each device, by the compiler's count."""
+        needed = np.inf
+        if self.compiled is not None and (memory := self.compiled.memory_analysis()) is not None:
+            # The state is updated in place, so most of the results take no more room.
+            results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+            needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
+        return hosts.largest(needed)
+
+    def time_steps(self, state: TrainState, batches: Iterator[Batch]) -> tuple[Time, Time]:
+        """The time of the first step, which may compile, and the mean of the next few."""
+        step = self.run.program.step(self.layout)
+        carry = sweep.place([(state, empty_totals())], self.layout)
 
         def take_steps(count: int) -> None:
             nonlocal carry
             for _ in range(count):
-                carry = train_step(carry, next(batches))
+                carry = step(carry, next(batches))
             jax.block_until_ready(carry)
 
         first = _time(lambda: take_steps(1))
-        roughly = _time(lambda: take_steps(fewest)) * (1 / fewest)
-        count = min(most, int(_SECONDS_TIMED / roughly.seconds))
-        if count < fewest:  # the steps are so slow that those few have used up the time
-            return first, roughly
-        return first, _time(lambda: take_steps(count)) * (1 / count)
+        mean = _time(lambda: take_steps(_FEWEST_STEPS_TIMED)) * (1 / _FEWEST_STEPS_TIMED)
+        count = min(_MOST_STEPS_TIMED, int(_SECONDS_TIMED / hosts.largest(mean.seconds)))
+        if count > _FEWEST_STEPS_TIMED:
+            mean = _time(lambda: take_steps(count)) * (1 / count)
+        return first, mean
+
+    @cached_property
+    def seconds_per_step(self) -> float:
+        """The time of one step of all the lanes, in the slowest process. Reading data is no part of it."""
+        (state,) = self.run.program.initial_states(self.run.seeds[:1], self.run.learning_rate)
+        return hosts.largest(self.time_steps(state, repeat(self.batch()))[1].seconds)
+
+    @property
+    def seconds_for_all_seeds(self) -> float:
+        """The time in which every seed of the run gets one step further."""
+        return self.layout.turns(len(self.run.seeds)) * self.seconds_per_step
 
 
 def _time_checkpoint(state: TrainState) -> Time:
@@ -114,20 +156,28 @@ def _time_checkpoint(state: TrainState) -> Time:
 
 def time_run(run: PreparedRun) -> RunTimes:
     """Compiles a run's functions and times them, on training images alone. Nothing is kept."""
-    program, train = run.program, run.dataset.train
+    program, train, layout = run.program, run.dataset.train, run.layout
+    candidate, states = Candidate(run, layout), []
+
+    def score(images: int) -> Time:
+        sample = train.subset(np.arange(images) % len(train))
+        return _time(lambda: program.scorer.evaluate([states[0].variables], sample, layout))
+
     build.load()  # once for each machine, so it is no part of a run's time
-    with _cache_left_as_it_is():
-        states: list[TrainState] = []
-        initialiser = _time(lambda: states.extend(program.initial_states([0], run.learning_rate, run.layout)))
-        first_step, step = _time_steps(run, states[0])
-
-        def score(images: int) -> Time:
-            sample = train.subset(np.arange(images) % len(train))
-            return _time(lambda: program.scorer.evaluate([states[0].variables], sample, run.layout))
-
-        first_score, images = score(1), _BATCHES_SCORED * program.recipe.eval_batch_size
+    with ExitStack() as stack:
+        # Nothing is written to the compilation cache, so the study that follows compiles what was timed.
+        setting = "jax_persistent_cache_min_compile_time_secs"
+        stack.callback(jax.config.update, setting, getattr(jax.config, setting))
+        jax.config.update(setting, float("inf"))
+        initialiser = _time(lambda: states.extend(program.initial_states([0], run.learning_rate, layout)))
+        steps = range(1 + _FEWEST_STEPS_TIMED + _MOST_STEPS_TIMED)
+        with closing(
+            TrainingFeed(run.dataset, run.batching, layout).batches([0] * layout.lanes, steps)
+        ) as batches:
+            first_step, step = candidate.time_steps(states[0], batches)
+        first_score, images = score(1), _BATCHES_SCORED * program.scorer.batch_size
         scored_image = score(images) * (1 / images)
-        device_bytes = Candidate(run, run.layout).device_bytes
+        device_bytes = candidate.device_bytes
     # Only process 0 saves, and the processes have to agree on the estimate.
     checkpoint = _time_checkpoint(states[0]) if jax.process_count() == 1 else Time()
     return RunTimes(initialiser + first_step + first_score, step, scored_image, checkpoint, device_bytes)

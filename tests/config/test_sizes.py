@@ -62,7 +62,7 @@ def test_large_values_that_cost_nothing_are_allowed():
     ],
 )
 def test_sizes_that_cannot_fit_together(monkeypatch, overrides, message):
-    monkeypatch.setattr(sizes, "_device_memory", lambda: 2e9)
+    monkeypatch.setattr(sizes, "device_memory", lambda: 2e9)
     small = {"model.name": "resnet8", "data.train_limit": 100, "train.batch_size": 8, "mesh.data": 1}
     run = prepared(load_config({}, small | overrides))
 

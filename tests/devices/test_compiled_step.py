@@ -19,8 +19,8 @@ from jaxgate.doctor.steps import count_all_gathers
 from jaxgate.layers.common import conv
 from jaxgate.runs import open_run
 from jaxgate.training import feeds, train
-from jaxgate.training.candidates import Candidate
 from jaxgate.training.program import empty_totals
+from jaxgate.training.timing import Candidate
 from scripts.check_layouts import LARGEST_EXCESS, work_of
 from tests.helpers import normal, prepared, random_variables, tiny, value_and_gradients
 

@@ -8,7 +8,7 @@ from jaxgate.cli import doctor
 from jaxgate.config import ModelConfig
 from jaxgate.data import load_dataset
 from jaxgate.doctor import machine, steps
-from jaxgate.training import candidates
+from jaxgate.training import timing as candidates
 from tests.helpers import prepared, tiny, write_config
 
 

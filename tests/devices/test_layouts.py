@@ -13,7 +13,7 @@ from jaxgate._io.machine import host_memory
 from jaxgate.config import MeshConfig
 from jaxgate.devices.mesh import MeshShape, arrange, choose_shape
 from jaxgate.training import layouts, train
-from jaxgate.training.candidates import Candidate, usable_bytes
+from jaxgate.training.timing import Candidate, usable_bytes
 from tests.helpers import prepared, tiny
 
 DEVICES = (1, 2, 4, 8, 64)

@@ -15,9 +15,10 @@ from jaxgate.data import load_dataset
 from jaxgate.data.formats import records, tfds
 from jaxgate.data.remote import local_copy
 from jaxgate.data.stream import stream_images
-from jaxgate.runs import manifests
+from jaxgate.runs import records as manifests
 from jaxgate.runs.checkpoints import SeedCheckpoints
-from jaxgate.training import train, waiting
+from jaxgate.training import feeds as waiting
+from jaxgate.training import train
 from jaxgate.training.progress import RunProgress
 from tests.helpers import pixels, tiny, write_folders
 

@@ -7,8 +7,8 @@ import pytest
 from jaxgate.config import load_config
 from jaxgate.devices import sweep
 from jaxgate.devices.mesh import Layout
-from jaxgate.training.candidates import Candidate
 from jaxgate.training.program import empty_totals
+from jaxgate.training.timing import Candidate
 from tests.helpers import prepared, relative_error
 
 # With this optimizer, a step changes the parameters by exactly their gradient.

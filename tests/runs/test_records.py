@@ -15,7 +15,7 @@ from etils import epath
 import jaxgate
 from jaxgate import InputError
 from jaxgate.errors import RunError
-from jaxgate.runs import checkpoints, ledger, manifests, records
+from jaxgate.runs import checkpoints, ledger, records
 from jaxgate.training import train
 from tests.helpers import contents, final_variables, metric_lines, tiny, write_config
 from tests.training.test_faults import OFTEN, interrupt
@@ -108,8 +108,7 @@ def test_the_bytes_of_records_grow_in_step_with_the_epochs(tmp_path, monkeypatch
         write = getattr(module, name)
         monkeypatch.setattr(module, name, lambda path, what: (written.append(size(what)), write(path, what)))
 
-    for module in (manifests, records):
-        counting(module, "write_checked", lambda fields: len(json.dumps(fields)))
+    counting(records, "write_checked", lambda fields: len(json.dumps(fields)))
     for name in ("append_file", "write_if_changed"):
         counting(ledger, name, len)
     totals = []

@@ -18,7 +18,7 @@ from jaxgate._io.locking import lease, sole_writer
 from jaxgate.errors import Interrupted, RunError
 from jaxgate.runs.checkpoints import SeedCheckpoints
 from jaxgate.training import train
-from jaxgate.training.saving import Saver
+from jaxgate.training.loop import Saver
 from scripts.check_kills import check_kills
 from tests.helpers import final_variables, metric_lines, pixels, tiny, write_config, write_folders
 from tests.training import processes
