@@ -22,6 +22,7 @@ from jaxgate.config.tables import differences
 from jaxgate.config.validation import validate
 from jaxgate.data import Preprocessing, Split
 from jaxgate.data.classes import number_names
+from jaxgate.data.notes import listed
 from jaxgate.data.overlap import ImageIndex
 from jaxgate.errors import InputError
 from jaxgate.runs.reading import (
@@ -101,15 +102,17 @@ def check_claim(folder: epath.Path, run: RunIdentity, accept_code_change: bool =
     stored = read_description(folder)
     old = validate(Config, stored["config"]).model_dump(mode="json")  # keys added since take their defaults
     refuse("another config", differences(old, run.config.model_dump(mode="json"), ignore=_FREE_TO_CHANGE))
+    old_names, names = list(stored["preprocessing"]["class_names"]), list(run.preprocessing.class_names)
+    same_classes = old_names in (names, list(number_names(len(names))))  # numbered classes may gain names
     why = ""
     if has_earlier_reader(stored) and "imported" not in stored["inputs"]:
+        how = f": it took the classes to be {listed(old_names)}, and they are {listed(names)}"
         why = (
-            ". If the files have not changed, the cause is that an earlier release of jaxgate read their "
-            "classes, splits or pixels less correctly. The run still opens, but cannot resume"
+            ". If the files have not changed, the cause is that an earlier release of jaxgate read them less "
+            f"correctly{'' if same_classes else how}. The run still opens, but cannot resume"
         )
     refuse("other data", differences(stored["inputs"], run.inputs), why)
-    old_names, names = list(stored["preprocessing"]["class_names"]), list(run.preprocessing.class_names)
-    if old_names != list(number_names(len(names))):  # classes that were only numbered may gain names
+    if not same_classes:
         refuse("other classes", differences({"names": old_names}, {"names": names}), why)
     if run.code and not accept_code_change and _seeds_begun(folder, stored):
         refuse_changes(folder, stored, run.code)

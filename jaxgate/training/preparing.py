@@ -12,8 +12,8 @@ from jaxgate._io.storage import digest
 from jaxgate._types import Variables
 from jaxgate.config import CheckpointConfig, Config, MeshConfig, ProbeConfig
 from jaxgate.data import Dataset, Split
-from jaxgate.devices.arithmetic import Arithmetic
 from jaxgate.devices.mesh import Layout, choose_layout
+from jaxgate.devices.sweep import Arithmetic
 from jaxgate.errors import InputError, require
 from jaxgate.models import build_model
 from jaxgate.probes import batch_noise, gate_statistics

@@ -120,6 +120,7 @@ def test_the_bytes_of_records_grow_in_step_with_the_epochs(tmp_path, monkeypatch
     assert totals[1] < 11 * totals[0]
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_one_message(tmp_path):
     small_disk = "import resource, sys; resource.setrlimit(resource.RLIMIT_FSIZE, (30000, 30000))\n"
     code = small_disk + "from jaxgate.cli import main; sys.exit(main())"

@@ -298,6 +298,7 @@ def test_code_that_was_edited_between_seeds_is_refused_unless_accepted(tmp_path,
     assert (out / stored["sources"]["edited_net"]).read_text() == edited
 
 
+@pytest.mark.slow
 def test_a_class_from_a_script_can_be_traced(tmp_path, cli):
     script = OWN_MODEL + (
         "import jaxgate\nfrom tests.helpers import tiny\n"

@@ -20,6 +20,8 @@ from jaxgate.training.program import empty_totals
 from tests.helpers import Tiny, final_variables, normal, prepared, random_variables, tiny, write_config
 from tests.training import processes
 
+pytestmark = pytest.mark.slow
+
 # One network holds all three gates, so that each topology is compiled once.
 GATED = {
     "seeds": 3,

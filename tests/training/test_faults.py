@@ -88,6 +88,7 @@ def test_a_signal_after_the_last_step_is_not_lost(unbroken, tmp_path):
     assert_same(tmp_path, unbroken)
 
 
+@pytest.mark.slow
 def test_sigkill_at_random_moments(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     settings = [
@@ -100,6 +101,7 @@ def test_sigkill_at_random_moments(tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.count("identical") == 2
 
 
+@pytest.mark.slow
 def test_vmapped_seeds_killed_between_their_saves_catch_up(tmp_path):
     config = tiny(OFTEN | {"seeds": 2, "mesh.seeds_per_device": 2})
     train(config, tmp_path / "whole")
@@ -202,12 +204,14 @@ def test_adding_seeds_trains_only_the_new_ones(copy):
     assert before == {path: path.stat().st_mtime_ns for path in (copy / "seeds" / "0").rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_another_topology(unbroken, tmp_path):
     interrupt(tiny(OFTEN), tmp_path)
     train(tiny({"seeds": 3, "mesh": {"seed": 2, "data": 4}}), tmp_path)
     chex.assert_trees_all_close(final_variables(tmp_path), final_variables(unbroken), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_streaming_run_resumes_with_identical_batches(tmp_path):
     data = {"source": str(write_folders(tmp_path / "data", pixels(60, 16), [0, 1] * 30)), "image_size": 8}
     data |= {"stream": True, "random_resized_crop": True}
@@ -218,6 +222,7 @@ def test_a_streaming_run_resumes_with_identical_batches(tmp_path):
     assert_same(tmp_path / "broken", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_two_processes_survive_a_signal_and_the_death_of_either(tmp_path):
     settings, out = LONG | {"seeds": 2}, tmp_path / "run"
     command = "train", write_config(tmp_path / "config.json", settings), "--out", out, "--peer-timeout", 30

@@ -140,6 +140,7 @@ def test_a_model_without_batch_stats_or_validation_with_tensorboard(tmp_path):
     assert any(b"train_loss" in file.read_bytes() for file in (tmp_path / "tensorboard" / "seed_0").iterdir())
 
 
+@pytest.mark.slow
 def test_a_frozen_gate_keeps_its_parameters_in_bfloat16_under_adamw(tmp_path):
     model = {"name": "resnet8", "width": 2, "norm": "iebn", "frozen_gate": True}
     optimizer = {"name": "adamw", "weight_decay": 0.5, "learning_rate": 0.01}
