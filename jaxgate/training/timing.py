@@ -21,7 +21,7 @@ from jaxgate.runs.records import SeedRecord
 from jaxgate.runs.scoring import Batch
 from jaxgate.training.feeds import TrainingFeed
 from jaxgate.training.preparing import PreparedRun
-from jaxgate.training.program import empty_totals
+from jaxgate.training.program import Carry, empty_totals
 from jaxgate.training.sizes import device_memory
 from jaxgate.training.step import TrainState
 
@@ -116,10 +116,14 @@ class Candidate:
             needed = memory.argument_size_in_bytes + memory.temp_size_in_bytes + results
         return hosts.largest(needed)
 
-    def time_steps(self, state: TrainState, batches: Iterator[Batch]) -> tuple[Time, Time]:
+    def first_carry(self) -> Carry:
+        """The first seed's initial state, in every lane."""
+        (state,) = self.run.program.initial_states(self.run.seeds[:1], self.run.learning_rate)
+        return sweep.place([(state, empty_totals())], self.layout)
+
+    def time_steps(self, carry: Carry, batches: Iterator[Batch]) -> tuple[Time, Time]:
         """The time of the first step, which may compile, and the mean of the next few."""
         step = self.run.program.step(self.layout)
-        carry = sweep.place([(state, empty_totals())], self.layout)
 
         def take_steps(count: int) -> None:
             nonlocal carry
@@ -137,8 +141,7 @@ class Candidate:
     @cached_property
     def seconds_per_step(self) -> float:
         """The time of one step of all the lanes, in the slowest process. Reading data is no part of it."""
-        (state,) = self.run.program.initial_states(self.run.seeds[:1], self.run.learning_rate)
-        return hosts.largest(self.time_steps(state, repeat(self.batch()))[1].seconds)
+        return hosts.largest(self.time_steps(self.first_carry(), repeat(self.batch()))[1].seconds)
 
     @property
     def seconds_for_all_seeds(self) -> float:
@@ -157,7 +160,8 @@ def _time_checkpoint(state: TrainState) -> Time:
 def time_run(run: PreparedRun) -> RunTimes:
     """Compiles a run's functions and times them, on training images alone. Nothing is kept."""
     program, train, layout = run.program, run.dataset.train, run.layout
-    candidate, states = Candidate(run, layout), []
+    candidate = Candidate(run, layout)
+    states: list[TrainState] = []
 
     def score(images: int) -> Time:
         sample = train.subset(np.arange(images) % len(train))
@@ -174,7 +178,9 @@ def time_run(run: PreparedRun) -> RunTimes:
         with closing(
             TrainingFeed(run.dataset, run.batching, layout).batches([0] * layout.lanes, steps)
         ) as batches:
-            first_step, step = candidate.time_steps(states[0], batches)
+            first_step, step = candidate.time_steps(
+                sweep.place([(states[0], empty_totals())], layout), batches
+            )
         first_score, images = score(1), _BATCHES_SCORED * program.scorer.batch_size
         scored_image = score(images) * (1 / images)
         device_bytes = candidate.device_bytes
