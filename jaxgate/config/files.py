@@ -16,6 +16,7 @@ from jaxgate.config.tables import (
     check_depth,
     merge,
     name_objects,
+    parse_override,
 )
 from jaxgate.config.validation import validate
 from jaxgate.errors import InputError, suggestion
@@ -75,7 +76,7 @@ def _parse(path: Path) -> Table:
     return document
 
 
-def _load(source: ConfigSource, beside: Path, depth: int) -> Table:
+def _load(source: Json, beside: Path, depth: int = 0, new_base: Table | None = None) -> Table:
     if depth > MAX_DEPTH:
         raise InputError(f"'base' forms a loop, or a chain longer than {MAX_DEPTH}, at {source}")
     if isinstance(source, Mapping):
@@ -83,16 +84,31 @@ def _load(source: ConfigSource, beside: Path, depth: int) -> Table:
     elif isinstance(source, str | Path):
         path = _locate(source, beside)
         document, beside = _parse(path), path.parent
+    elif source is None:
+        return {}
     else:
         raise InputError(f"'base' must name a config; got {source!r}")
     base = document.pop("base", None)
-    inherited = {} if base is None else _load(base, beside, depth + 1)
+    inherited = _load(base, beside, depth + 1)
+    if new_base is not None:
+        # A study that builds on another study keeps those arms, and the new recipe goes under both.
+        keeps_arms = "arms" in inherited and "arms" not in new_base
+        inherited = _load(base, beside, depth + 1, new_base) if keeps_arms else new_base
     return merge(inherited, document)
 
 
 def load_document(source: ConfigSource, overrides: Overrides = ()) -> Table:
-    """Unchecked settings: those of the source's `base`, then its own, then the overrides."""
-    return name_objects(apply_overrides(_load(source, Path(), 0), overrides))
+    """Unchecked settings: those of the source's `base`, then its own, then the overrides.
+
+    An override of `base` takes the place of the source's.
+    """
+    pairs = list(overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides))
+    bases = [_load(value, Path()) for key, value in pairs if key == "base"]
+    document = _load(source, Path(), new_base=bases[-1] if bases else None)
+    for key, value in pairs:
+        if key != "base":
+            document = apply_overrides(document, {key: value})
+    return name_objects(document)
 
 
 def load_config(source: ConfigSource, overrides: Overrides = ()) -> Config:

@@ -8,7 +8,7 @@ from jaxgate.config.references import as_option, as_part
 from jaxgate.errors import InputError
 
 MAX_DEPTH = 16
-_KEYS_OF_PATHS = ("source", "mix_source", "run")
+_KEYS_OF_PATHS = ("source", "mix_source", "run", "base")
 
 Table = dict[str, Json]
 Overrides = Iterable[str] | Mapping[str, Json]

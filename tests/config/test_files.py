@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from jaxgate import InputError
 from jaxgate.config import Config, load_config
+from jaxgate.config.files import load_document
 from jaxgate.config.tables import parse_override
 from jaxgate.config.validation import known_keys
 
@@ -33,6 +34,14 @@ def test_overrides_win_and_are_typed():
     assert (
         load_config("iebn_resnet164_cifar100", ["model.stats_group_size=none"]).model.stats_group_size is None
     )
+
+
+def test_an_override_replaces_the_base_and_keeps_what_the_file_sets(tmp_path):
+    config = load_config({"base": "cifar10_fast", "seeds": 3}, ["train.epochs=2", "base=digits"])
+    assert config == load_config("digits", ["seeds=3", "train.epochs=2"])
+    (tmp_path / "study.toml").write_text('base = "cifar10_fast"\n[arms.plain]\n')
+    derived = load_document({"base": str(tmp_path / "study.toml"), "seeds": 3}, {"base": "digits"})
+    assert derived == load_document("digits", {"seeds": 3, "arms": {"plain": {}}})
 
 
 def test_a_stored_config_loads_again(tmp_path):
