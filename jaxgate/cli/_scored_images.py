@@ -8,8 +8,8 @@ from jaxgate.config import DataConfig
 from jaxgate.config.tables import Table
 from jaxgate.config.validation import validate
 from jaxgate.data import Dataset, Split, load_labelled, notes
-from jaxgate.data.formats.folder_layout import WHOLE_SOURCE
-from jaxgate.data.labelled import load_again
+from jaxgate.data.formats.folders import WHOLE_SOURCE
+from jaxgate.data.loading import load_again
 from jaxgate.data.overlap import ImageIndex, Overlap
 from jaxgate.errors import InputError
 from jaxgate.runs import StoredRun

@@ -7,7 +7,7 @@ from jaxgate.config import DataConfig
 from jaxgate.config.validation import validate
 from jaxgate.data import Split
 from jaxgate.data.formats.folders import encoded_files, image_files
-from jaxgate.data.labelled import load_unlabelled
+from jaxgate.data.loading import load_unlabelled
 from jaxgate.errors import InputError
 from jaxgate.runs import StoredRun
 

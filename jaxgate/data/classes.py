@@ -11,12 +11,13 @@ import numpy as np
 from jaxtyping import Shaped
 
 from jaxgate.data import notes
-from jaxgate.data.source import MAX_CLASSES, Labels
+from jaxgate.data.source import Labels
 from jaxgate.errors import InputError
 
 Names: TypeAlias = tuple[str, ...]
 """The name of each class, in label order."""
 
+MAX_CLASSES = 100_000
 _NUMBERED_NAME = re.compile(r"(\D*)([0-9]{1,18})")
 _NUMBER = re.compile(r"[-+]?[0-9]+(\.[0-9]+)?")
 _WORDNET_PREFIX = "n"  # ImageNet's folders, such as n01440764, are in the order of its labels
@@ -29,28 +30,9 @@ class Labelling(NamedTuple):
     names: Names | None
 
 
-class _Numbering(NamedTuple):
-    """Names that differ only in the number that ends them."""
-
-    prefix: str
-    numbers: list[int]
-
-    @property
-    def counts_from_zero(self) -> bool:
-        return not self.prefix and sorted(self.numbers) == list(range(len(self.numbers)))
-
-
 def number_names(count: int) -> Names:
     """The names of classes that their files only number."""
     return tuple(map(str, range(count)))
-
-
-def _numbering(names: Sequence[str]) -> _Numbering | None:
-    matches = [match for name in names if (match := _NUMBERED_NAME.fullmatch(name))]
-    prefixes = {match[1] for match in matches}
-    if len(matches) < len(names) or len(prefixes) != 1:
-        return None
-    return _Numbering(prefixes.pop(), [int(match[2]) for match in matches])
 
 
 def in_label_order(names: Iterable[str]) -> Names:
@@ -84,6 +66,15 @@ def names_of(labelling: Labelling, where: object) -> Names:
     return labelling.names or number_names(count)
 
 
+def shared_names(training: Sequence[Labelling], others: Sequence[Labelling] = ()) -> Names | None:
+    """The classes of a source whose files each list their own. `others` serve if training names none."""
+    lists = [file.names for file in training if file.names] or [file.names for file in others if file.names]
+    if not lists:
+        return None
+    every_name = {name for names in lists for name in names}
+    return lists[0] if every_name == set(lists[0]) else in_label_order(every_name)
+
+
 def _loosely(name: str) -> str:
     """A name without what people spell in several ways: case, separators and leading zeros.
 
@@ -112,32 +103,37 @@ def _by_name(wanted: Iterable[str], known: Names) -> dict[str, int]:
     return {name: label for name, label in found.items() if label is not None}
 
 
+def _numbering(names: Names) -> tuple[str | None, list[int]]:
+    """The prefix and the numbers of names that differ only in the number that ends them, or else None."""
+    matches = [match for name in names if (match := _NUMBERED_NAME.fullmatch(name))]
+    if len(matches) < len(names) or len({match[1] for match in matches}) != 1:
+        return None, []
+    return matches[0][1], [int(match[2]) for match in matches]
+
+
+def _counts_from_zero(names: Names) -> bool:
+    prefix, numbers = _numbering(names)
+    return prefix == "" and sorted(numbers) == list(range(len(names)))
+
+
 def _in_order_of_numbers(names: Names) -> list[int]:
     """The labels in the order of the numbers in their names, as in "class_2" or "2_dog", if all have one."""
     labels = list(range(len(names)))
-    if numbering := _numbering(names):
-        return sorted(labels, key=numbering.numbers.__getitem__)
+    if numbers := _numbering(names)[1]:
+        return sorted(labels, key=numbers.__getitem__)
     leading = [Decimal(match[0]) for name in names if (match := _NUMBER.match(name))]
     return sorted(labels, key=leading.__getitem__) if len(set(leading)) == len(names) else labels
 
 
 def _by_position(names: Names, known: Names) -> dict[str, int]:
     """Pairs the classes in order, if one side only numbers them. A numbered side goes by its numbers."""
-    ours, theirs = _numbering(names), _numbering(known)
-    ours_are_codes = ours is not None and ours.prefix in ("", _WORDNET_PREFIX)
-    theirs_are_codes = theirs is not None and not theirs.prefix
+    (our_prefix, our_numbers), (their_prefix, _) = _numbering(names), _numbering(known)
     their_order = _in_order_of_numbers(known)
-    if len(names) == len(known) and (ours_are_codes or theirs_are_codes):
-        our_names = [names[label] for label in _in_order_of_numbers(names)]
-        return dict(zip(our_names, their_order, strict=True))
-    if ours and not ours.prefix and not theirs and max(ours.numbers) < len(known):  # some classes are absent
-        return {name: their_order[number] for name, number in zip(names, ours.numbers, strict=True)}
+    if len(names) == len(known) and (our_prefix in ("", _WORDNET_PREFIX) or their_prefix == ""):
+        return dict(zip((names[label] for label in _in_order_of_numbers(names)), their_order, strict=True))
+    if our_prefix == "" and their_prefix is None and max(our_numbers) < len(known):  # some are absent
+        return {name: their_order[number] for name, number in zip(names, our_numbers, strict=True)}
     return {}
-
-
-def _counts_from_zero(names: Names) -> bool:
-    numbering = _numbering(names)
-    return numbering is not None and numbering.counts_from_zero
 
 
 def _pairs(matched: dict[str, int], known: Names) -> str:
@@ -175,26 +171,12 @@ def _match(names: Names, present: list[str], known: Names, where: str, of_a_run:
 
 
 def relabel(labelling: Labelling, known: Names, where: str, of_a_run: bool = False) -> Labels:
-    """Changes labels into places in another list of classes.
+    """Changes labels into places in `known`: by name, or by position where one side only numbers them.
 
-    Classes are matched by name. Where one side only numbers them, they are matched by position, and a
-    warning says how.
+    `of_a_run` says that `known` is a trained network's list. A negative label is left as it is.
 
-    Args:
-      labelling: The labels, and the names that they stand for. A negative label is left as it is.
-      known: The classes to match them to.
-      where: What messages call the labelled images.
-      of_a_run: Whether `known` is a trained network's list, and not that of the same source's training split.
-
-    Returns:
-      The place in `known` of each image's class.
-
-    Raises:
-      InputError: An image's class is not in `known`, or is there twice.
-
-    Example:
-      >>> relabel(Labelling(np.array([0, 1, 1]), ("dog", "cat")), ("cat", "dog"), "test").tolist()
-      [1, 0, 0]
+    >>> relabel(Labelling(np.array([0, 1, 1]), ("dog", "cat")), ("cat", "dog"), "test").tolist()
+    [1, 0, 0]
     """
     labels, names = labelling.labels, names_of(labelling, where)
     if labels.max(initial=0) >= len(names):
@@ -206,20 +188,3 @@ def relabel(labelling: Labelling, known: Names, where: str, of_a_run: bool = Fal
     matched = _match(names, present, known, where, of_a_run)
     new_labels = np.array([matched.get(name, -1) for name in names])
     return np.where(is_labelled, new_labels[labels.clip(0)], labels)
-
-
-def shared_names(training: Sequence[Labelling], others: Sequence[Labelling] = ()) -> Names | None:
-    """The classes of a source whose files each list their own.
-
-    Args:
-      training: The files of the training split.
-      others: The files of the other splits. Their names serve if the training files have none.
-
-    Returns:
-      The list that the files agree on, or else all their names in label order. None if no file has names.
-    """
-    lists = [file.names for file in training if file.names] or [file.names for file in others if file.names]
-    if not lists:
-        return None
-    every_name = {name for names in lists for name in names}
-    return lists[0] if every_name == set(lists[0]) else in_label_order(every_name)

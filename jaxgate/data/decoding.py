@@ -1,4 +1,4 @@
-"""Brings a source's images to one shape: all at once into the cache, or lazily for streaming."""
+"""Chooses one shape for a source's images, and brings them to it: into the cache, or lazily for a stream."""
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -12,16 +12,26 @@ from jaxgate.config import DataConfig
 from jaxgate.config.values import Interpolation
 from jaxgate.data import images as pictures
 from jaxgate.data import notes
-from jaxgate.data.array_scale import to_unit_or_bytes
-from jaxgate.data.deep_images import read_content
-from jaxgate.data.images import Shape
-from jaxgate.data.planes import Picture, Pixels, Planes, from_pixels, to_pixels
+from jaxgate.data.images import Picture, Pixels, Planes, Shape, read_deep
 from jaxgate.data.source import Encoded, Images, Indices, ValueRange, check_size
 from jaxgate.errors import InputError
 
+_LARGEST_KEPT_SIDE = 512
+_DEFAULT_SIDE = 224
 _THUMBNAIL_SIDE = 64
+_FILES_SAMPLED_FOR_STREAMING = 256
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PixelScale:
+    """How stored values become pixels. 8-bit images always run from 0 to 255."""
+
+    value_range: ValueRange | None = None  # of all other images; without it, a file is scaled by its type
+    as_floats: bool = False  # image files are kept as float32, so that nothing is rounded or clipped
+    standardised: bool = False  # the values are no pixels at all, and are kept as they are
+    is_deep: bool = False  # some of the images are not 8-bit
 
 
 def _empty_images(count: int, shape: Shape, dtype: np.dtype) -> Images:
@@ -35,33 +45,8 @@ def _empty_images(count: int, shape: Shape, dtype: np.dtype) -> Images:
 
 
 @dataclass(frozen=True)
-class PixelScale:
-    """How stored values become pixels. 8-bit images always run from 0 to 255.
-
-    Attributes:
-      value_range: Black and white in all other images. Without it, a deep file is scaled by its type.
-      as_floats: Whether image files are kept as float32, so that nothing is rounded or clipped.
-      standardised: Whether the values are no pixels at all, and are kept as they are.
-      is_deep: Whether any of the images is not 8-bit.
-    """
-
-    value_range: ValueRange | None = None
-    as_floats: bool = False
-    standardised: bool = False
-    is_deep: bool = False
-
-
-@dataclass(frozen=True)
 class LazyImages:
-    """Images that index like an array, and are decoded only when asked for.
-
-    Attributes:
-      encoded: The image files.
-      image_shape: The shape that each image is brought to.
-      crop_fraction: The share of each side that is kept when an image is resized.
-      interpolation: The filter that resizes an image.
-      scale: How their values become pixels.
-    """
+    """Images that index like an array, and are decoded only when asked for."""
 
     encoded: Encoded
     image_shape: Shape
@@ -71,8 +56,11 @@ class LazyImages:
 
     @property
     def dtype(self) -> np.dtype:
-        """The type of the decoded pixels."""
         return np.dtype(np.float32 if self.scale.as_floats else np.uint8)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.encoded), *self.image_shape)
 
     @property
     def cache_key(self) -> list[object]:
@@ -80,122 +68,101 @@ class LazyImages:
         resizing = [self.image_shape, self.crop_fraction, self.interpolation]
         return [self.encoded.signature, *resizing, self.scale.value_range, self.scale.as_floats]
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The count, height, width and channels, as an array would give them."""
-        return (len(self.encoded), *self.image_shape)
-
     def decode(self, row: int) -> Picture:
-        """Decodes one image.
-
-        Args:
-          row: The image's position.
-
-        Returns:
-          The image at its own size, with the channels of `image_shape`.
-        """
+        """One image at its own size, with the channels of `image_shape`."""
         name, channels, scale = self.encoded.name(row), self.image_shape[2], self.scale
-        if scale.value_range and (deep := read_content(self.encoded.read(row), name).deep):
+        if scale.value_range and (deep := read_deep(self.encoded.read(row), name)[0]):
             planes = deep.planes(*scale.value_range).with_channels(channels)
             return planes if scale.as_floats else planes.to_eight_bits()
         image = pictures.decode(self.encoded.read(row), name, channels)
-        return Planes.of(to_pixels(image) / np.float32(255)) if scale.as_floats else image
+        return Planes.of(pictures.to_pixels(image) / np.float32(255)) if scale.as_floats else image
 
     def fitted(self, row: int) -> Pixels:
-        """Decodes one image, and crops and resizes it.
-
-        Args:
-          row: The image's position.
-
-        Returns:
-          Pixels of shape `image_shape`.
-        """
+        """One image, cropped and resized to `image_shape`."""
         return pictures.fit(self.decode(row), self.image_shape, self.crop_fraction, self.interpolation)
 
     def __getitem__(self, rows: Indices) -> Images:
         pixels = _empty_images(len(rows), self.image_shape, self.dtype)
-
-        def fill(index: int) -> None:
-            pixels[index] = self.fitted(int(rows[index]))
-
-        if self.image_shape[0] <= _THUMBNAIL_SIDE:  # threads cost more than they save on thumbnails
-            for index in range(len(rows)):
-                fill(index)
-        else:
-            with ThreadPoolExecutor(8) as pool:
-                list(pool.map(fill, range(len(rows))))  # reading the results raises a thread's error
+        with ThreadPoolExecutor(8) as pool:
+            each = pool.map if self.image_shape[0] > _THUMBNAIL_SIDE else map  # threads slow thumbnails down
+            for index, image in enumerate(each(self.fitted, rows.tolist())):
+                pixels[index] = image
         return pixels
 
 
-def reshape_arrays(
-    images: Images, shape: Shape, crop_fraction: float, interpolation: Interpolation
-) -> Images:
-    """Crops and resizes decoded images, and converts them between grey and RGB.
+def surveyed_rows(images: Encoded, stream: bool) -> range:
+    """The files that decide a source's shape and scale: all of them, unless they are streamed."""
+    return range(0, len(images), max(1, len(images) // _FILES_SAMPLED_FOR_STREAMING) if stream else 1)
 
-    Args:
-      images: The images.
-      shape: The target shape.
-      crop_fraction: The share of each side to keep.
-      interpolation: The filter that resizes them.
 
-    Returns:
-      Images of that shape. If they already had it, they are the same array.
+def choose_shape(images: Images | Encoded, scale: PixelScale, config: DataConfig) -> Shape:
+    """What the config sets, or else the images' own shape. Large or mixed files become typical squares."""
+    side = config.image_size
+    if side and config.channels:
+        return side, side, config.channels
+    if isinstance(images, np.ndarray):
+        height, width, channels = images.shape[1:]
+        return side or height, side or width, config.channels or channels
 
-    Raises:
-      InputError: The images need a change, and are not grey or RGB.
-    """
-    if images.shape[1:] == shape:
-        return images
+    def read_shape(row: int) -> Shape:
+        if scale.value_range and (deep := read_deep(images.read(row), images.name(row))[0]):
+            return deep.shape
+        return pictures.read_shape(images.read(row), images.name(row))
+
+    rows = surveyed_rows(images, config.stream)
+    shapes = cached_array(["shapes", images.signature, rows.step], lambda: np.array([*map(read_shape, rows)]))
+    height, width, channels = map(int, shapes.max(axis=0))
+    if not side and ((shapes[:, :2] != (height, width)).any() or max(height, width) > _LARGEST_KEPT_SIDE):
+        side = min(int(np.median(shapes[:, :2].min(axis=1))), _DEFAULT_SIDE)
+        notes.guess(f"Resizing images to {side}x{side}; data.image_size chooses another size")
+    return side or height, side or width, config.channels or channels
+
+
+def check_finite(images: Images, name: str) -> None:
+    """Raises InputError if an image holds NaN or infinity."""
+    if images.dtype.kind == "f" and not np.isfinite(images).all():
+        first_bad = np.argmin(np.isfinite(images).all((1, 2, 3)))
+        raise InputError(f"{name} holds NaN or infinity, first in image {first_bad}")
+
+
+def _on_scale(images: Images, black: float, white: float, name: str) -> Images:
+    """As uint8 where that loses nothing, and otherwise as float32 from 0 for black to 1 for white."""
+    with np.errstate(over="ignore"):
+        unit = (images - black if black else images).astype(np.float32) / np.float32(white - black)
+    check_finite(unit, name)
+    pixels = np.rint(unit * 255).clip(0, 255)
+    would_vanish = unit.any() and not pixels.any()
+    return pixels.astype(np.uint8) if np.abs(unit * 255 - pixels).max() < 1e-3 and not would_vanish else unit
+
+
+def _resized(images: Images, shape: Shape, config: DataConfig) -> Images:
     if not {images.shape[-1], shape[2]} <= {1, 3}:
         raise InputError(
             f"cannot turn {images.dtype} images of shape {images.shape[1:]} into {shape}: "
             "only grey or RGB images are resized"
         )
-    reshaped = _empty_images(len(images), shape, images.dtype)
+    resized = _empty_images(len(images), shape, images.dtype)
     for row, pixels in enumerate(images):
-        reshaped[row] = pictures.fit(from_pixels(pixels, shape[2]), shape, crop_fraction, interpolation)
-    return reshaped
-
-
-def _reshape_once(images: Images, shape: Shape, crop_fraction: float, interpolation: Interpolation) -> Images:
-    content = sha256(np.ascontiguousarray(images).data).hexdigest()
-    key = [content, images.shape, shape, crop_fraction, interpolation]
-    return cached_array(key, lambda: reshape_arrays(images, shape, crop_fraction, interpolation))
-
-
-def _decode_once(images: LazyImages) -> Images:
-    def decode_all() -> Images:
-        log.info("Decoding %d images, once", len(images.encoded))
-        return images[np.arange(len(images.encoded))]
-
-    return cached_array(images.cache_key, decode_all)
+        image = pictures.from_pixels(pixels, shape[2])
+        resized[row] = pictures.fit(image, shape, config.crop_fraction, config.interpolation)
+    return resized
 
 
 def to_shape(
     images: Images | Encoded, shape: Shape, scale: PixelScale, config: DataConfig
 ) -> Images | LazyImages:
-    """Brings images to one shape and scale, and keeps the result in the cache.
-
-    Args:
-      images: The images of one split.
-      shape: The target shape.
-      scale: How their values become pixels.
-      config: The data settings, for `stream`, the way of resizing, and the size limit.
-
-    Returns:
-      An array of the images. Image files that are to be streamed stay undecoded, as `LazyImages`.
-
-    Raises:
-      InputError: The result would be over the size limit, or an image cannot be read or resized.
-    """
+    """Brings images to one shape and scale, and caches the result. Files to be streamed stay undecoded."""
     values, limit = len(images) * np.prod(shape, dtype=float), config.max_unpacked_gb * 1e9
     if isinstance(images, np.ndarray):
-        if scale.value_range and images.dtype != np.uint8:
-            images = to_unit_or_bytes(images, scale.value_range, config.source)
-        if images.shape[1:] == shape:
-            return images
-        check_size(config.source, values * images.itemsize, limit)
-        return _reshape_once(images, shape, config.crop_fraction, config.interpolation)
+        array = images
+        if scale.value_range and array.dtype != np.uint8:
+            array = _on_scale(array, *scale.value_range, config.source)
+        if array.shape[1:] == shape:
+            return array
+        check_size(config.source, values * array.itemsize, limit)
+        content = sha256(np.ascontiguousarray(array).data).hexdigest()
+        key = [content, array.shape, shape, config.crop_fraction, config.interpolation]
+        return cached_array(key, lambda: _resized(array, shape, config))
 
     lazy = LazyImages(images, shape, config.crop_fraction, config.interpolation, scale)
     if config.stream:
@@ -204,4 +171,9 @@ def to_shape(
     if values * lazy.dtype.itemsize > limit:
         notes.warn(f"{config.source} is rounded to 8 bits, since its floats would pass data.max_unpacked_gb")
         lazy = replace(lazy, scale=replace(scale, as_floats=False))
-    return _decode_once(lazy)
+
+    def decode_all() -> Images:
+        log.info("Decoding %d images, once", len(images))
+        return lazy[np.arange(len(images))]
+
+    return cached_array(lazy.cache_key, decode_all)

@@ -1,194 +1,274 @@
-"""Decodes any ordinary image file to 8-bit grey or RGB pixels, and crops and resizes images."""
+"""One image: reading its file, and cropping and resizing it.
 
+Pillow reads ordinary files. A *deep* image has pixels of any other type than unsigned bytes. Pillow keeps
+only the high byte of 16-bit colour and cannot open most float TIFFs, so imagecodecs and tifffile read those.
+"""
+
+import logging
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageOps
+from jaxtyping import Float, Shaped
+from PIL import ExifTags, Image, ImageOps
 
 from jaxgate.config.values import Interpolation
-from jaxgate.data.planes import Picture, Pixels, Planes, to_pixels
-from jaxgate.data.size_warning import size_warning_hidden
 from jaxgate.data.source import ImageFile
 from jaxgate.errors import InputError
 
+Shape = tuple[int, int, int]  # height, width, channels
+Pixels: TypeAlias = Shaped[np.ndarray, "height width channels"]
+"""One image: uint8, or float32 from 0 for black to 1 for white."""
+
 MAX_PIXELS = 100_000_000
-SUFFIXES = frozenset(
-    (
-        ".png",
-        ".jpg",
-        ".jpeg",
-        ".jfif",
-        ".bmp",
-        ".gif",
-        ".tif",
-        ".tiff",
-        ".webp",
-        ".avif",
-        ".ppm",
-        ".pgm",
-        ".pbm",
-    )
-)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # the shares of red, green and blue in grey
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+SUFFIXES |= {".ppm", ".pgm", ".pbm"}
 # Named, because Pillow would otherwise hand a file that holds PostScript to Ghostscript.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
-EXIF_ORIENTATION = 0x0112
+_ORIENTATION = ExifTags.Base.Orientation
+_PNG_DEPTH_AT = 24
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = 0, 1, 2  # TIFF's photometric interpretations
+_ALPHA_SAMPLES = (1, 2)
 
-Shape = tuple[int, int, int]  # height, width, channels
+# tifffile complains of GDAL's own spelling of the lowest float, each time that it opens such a file.
+logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in record.getMessage())
+
+
+@dataclass(frozen=True)
+class Planes:
+    """An image of floats. Pillow has no such mode for colour, so each channel is an image of its own."""
+
+    channels: tuple[Image.Image, ...]
+
+    @classmethod
+    def of(cls, values: Float[np.ndarray, "height width channels"]) -> "Planes":
+        """The image that has these values."""
+        return cls(tuple(Image.fromarray(plane.astype(np.float32)) for plane in np.moveaxis(values, -1, 0)))
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and the height, as Pillow gives them."""
+        return self.channels[0].size
+
+    def map(self, change: Callable[[Image.Image], Image.Image]) -> "Planes":
+        """Makes the same change to each channel."""
+        return Planes(tuple(map(change, self.channels)))
+
+    def with_channels(self, count: int) -> "Planes":
+        """Converts between grey and RGB, with Pillow's weights."""
+        if count == len(self.channels):
+            return self
+        return Planes(self.channels * 3) if count == 3 else Planes.of(to_pixels(self) @ LUMA[:, None])
+
+    def to_eight_bits(self) -> "Picture":
+        """Rounds a grey or RGB image to bytes. What lies outside 0 to 1 is clipped."""
+        pixels = np.rint(to_pixels(self) * 255).clip(0, 255).astype(np.uint8)
+        return from_pixels(pixels, len(self.channels))
+
+
+Picture: TypeAlias = Image.Image | Planes
+"""A decoded image at its own size."""
+
+
+def to_pixels(image: Picture) -> Pixels:
+    """Converts an image to an array."""
+    if isinstance(image, Planes):
+        return np.stack([np.asarray(channel) for channel in image.channels], -1)
+    return np.asarray(image).reshape(image.height, image.width, -1)
+
+
+def from_pixels(pixels: Pixels, channels: int) -> Picture:
+    """Converts a grey or RGB array to an image with 1 or 3 channels."""
+    if pixels.dtype != np.uint8:
+        return Planes.of(pixels).with_channels(channels)
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)  # grey has no channel axis
+    return image.convert("L" if channels == 1 else "RGB")
+
+
+def _too_large(name: str) -> InputError:
+    return InputError(f"the image {name} is larger than the limit of {MAX_PIXELS:,} pixels")
 
 
 @contextmanager
-def opened(file: ImageFile, name: str) -> Iterator[Image.Image]:
-    """Opens an image with Pillow. Any failure inside the block becomes an InputError that names it."""
-    too_large = f"the image {name} is larger than the limit of {MAX_PIXELS:,} pixels"
+def _reading(name: str) -> Iterator[None]:
     try:
-        with size_warning_hidden(), Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise InputError(too_large)
-            yield image
+        yield
     except InputError:
         raise
     except Image.DecompressionBombError:
-        raise InputError(too_large) from None
-    except Exception as error:  # Pillow's decoders raise a dozen types
+        raise _too_large(name) from None
+    except Exception as error:  # the decoders raise a dozen types
         raise InputError(f"cannot read the image {name}: {error}") from error
 
 
-def is_image(file: Path) -> bool:
+@contextmanager
+def _opened(file: ImageFile, name: str) -> Iterator[Image.Image]:
+    # Pillow warns from 89 million pixels, under the limit here. Appended, so a program's own filter wins.
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning, append=True)
+    with _reading(name), Image.open(file, formats=_FORMATS) as image:
+        if image.width * image.height > MAX_PIXELS:
+            raise _too_large(name)
+        yield image
+
+
+def is_image(file: str) -> bool:
     """Whether a file begins as an image does, whatever its name."""
     try:
-        with opened(file, file.name):
+        with _opened(file, file):
             return True
     except InputError:
         return False
 
 
-def _is_grey(image: Image.Image) -> bool:
-    return Image.getmodebase(image.mode) == "L"
-
-
-def _is_stored_sideways(image: Image.Image) -> bool:
-    if image.width == image.height:  # turning changes nothing, and asking a PNG for EXIF decodes all of it
-        return False
-    if image.format == "TIFF":  # Pillow already reports the upright size
-        return False
-    return image.getexif().get(EXIF_ORIENTATION, 1) > 4
-
-
 def read_shape(file: ImageFile, name: str) -> Shape:
-    """Reads an image's shape from its header.
-
-    Args:
-      file: The image file, or its bytes.
-      name: What error messages call the image.
-
-    Returns:
-      The height, width and channels of the upright image. There is 1 channel if it is grey, and 3 if not.
-
-    Raises:
-      InputError: The image is unreadable, or has more than `MAX_PIXELS` pixels.
-    """
-    with opened(file, name) as image:
+    """The shape of the upright image, from its header. It has 1 channel if it is grey, and 3 if not."""
+    with _opened(file, name) as image:
         width, height = image.size
-        if _is_stored_sideways(image):
+        # Asking a PNG for EXIF decodes all of it, so squares are not asked. A TIFF's size is already upright.
+        if width != height and image.format != "TIFF" and image.getexif().get(_ORIENTATION, 1) > 4:
             width, height = height, width
-        channels = 1 if _is_grey(image) else 3
-        return height, width, channels
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scales 16-bit and float pixels by their type. Pillow's own conversion would clip them at 255."""
-    values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
-    if image.mode != "F":
-        scale = 1 / 257  # 65535 becomes 255
-    elif values.max() <= 1:
-        scale = 255
-    else:
-        scale = 1
-    return Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
+        return height, width, 1 if Image.getmodebase(image.mode) == "L" else 3
 
 
 def decode(file: ImageFile, name: str, channels: int) -> Image.Image:
-    """Decodes an image and turns it upright. Transparent pixels become white.
-
-    Args:
-      file: The image file, or its bytes.
-      name: What error messages call the image.
-      channels: 1 for grey, or 3 for RGB.
-
-    Returns:
-      The 8-bit image, at its own size.
-
-    Raises:
-      InputError: The image is unreadable, or has more than `MAX_PIXELS` pixels.
-    """
-    with opened(file, name) as image:
+    """The upright image in 8-bit grey or RGB. Transparent pixels become white."""
+    with _opened(file, name) as image:
         ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I") or image.mode == "F":
-            image = _to_eight_bits(image)
+        if image.mode.startswith(("I", "F")):  # scaled by their type, where Pillow would clip them at 255
+            values = np.nan_to_num(np.asarray(image, np.float64), posinf=0, neginf=0)
+            scale = 1 / 257 if image.mode != "F" else 255 if values.max() <= 1 else 1
+            image = Image.fromarray(np.rint(values * scale).clip(0, 255).astype(np.uint8))
         if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("L" if channels == 1 else "RGB")
 
 
-def _changed(image: Picture, change: Callable[[Image.Image], Image.Image]) -> Picture:
-    return image.map(change) if isinstance(image, Planes) else change(image)
+def is_missing(values: Shaped[np.ndarray, "*shape"]) -> Shaped[np.ndarray, "*shape"]:
+    """Finds NaN, infinity, and the largest floats, which maps use to mark that there is no data."""
+    return ~(np.abs(values.astype(np.float64)) < 1e38)
 
 
-def _filter(interpolation: Interpolation) -> Image.Resampling:
-    return Image.Resampling[interpolation.upper()]
+@dataclass(frozen=True)
+class DeepImage:
+    """A grey or RGB image with the values that its file holds."""
+
+    values: Shaped[np.ndarray, "height width channels"]
+    opacity: Float[np.ndarray, "height width 1"] | None = None
+    orientation: int = 1  # as in EXIF, where 1 is upright
+
+    @property
+    def shape(self) -> Shape:
+        height, width, channels = self.values.shape
+        return (width, height, channels) if 4 < self.orientation <= 8 else (height, width, channels)
+
+    def planes(self, black: float, white: float) -> Planes:
+        """The upright image, from 0 for `black` to 1 for `white`. Nothing is clipped."""
+        values = np.where(is_missing(self.values), black, self.values.astype(np.float64))
+        unit = (values - black) / (white - black)
+        if self.opacity is not None:
+            unit = self.opacity * unit + (1 - self.opacity)  # on white, as in 8-bit images
+        return Planes.of(unit).map(self._upright)
+
+    def _upright(self, plane: Image.Image) -> Image.Image:
+        plane.getexif()[_ORIENTATION] = self.orientation
+        return ImageOps.exif_transpose(plane)
+
+
+def _from_bands(bands: np.ndarray, has_alpha: bool, orientation: int) -> DeepImage:
+    opacity = None
+    if has_alpha:
+        opaque = 1 if bands.dtype.kind == "f" else np.iinfo(bands.dtype).max
+        bands, opacity = bands[..., :-1], (bands[..., -1:] / opaque).clip(0, 1)
+    return DeepImage(bands[..., : 3 if bands.shape[-1] >= 3 else 1], opacity, orientation)
+
+
+def _read_tiff(file: IO[bytes], name: str) -> tuple[DeepImage | None, bool]:
+    import tifffile  # slow to import
+
+    with tifffile.TiffFile(file) as tiff:
+        page = tiff.pages.first
+        has_pages = any(not other.aspage().is_reduced for other in tiff.pages[1:4])  # not thumbnails
+        has_alpha = bool(page.extrasamples) and page.extrasamples[-1] in _ALPHA_SAMPLES
+        colours = page.samplesperpixel - has_alpha
+        if page.dtype == np.uint8:  # Pillow cannot read several grey bands, as satellite images have
+            is_deep = page.photometric == _BLACK_IS_ZERO and colours > 1
+        else:
+            is_number = page.dtype is not None and page.dtype.kind in "uif"
+            is_deep = is_number and page.photometric in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB)
+        if not is_deep:
+            return None, has_pages or (page.photometric == _RGB and colours > 3)
+        if page.imagewidth * page.imagelength > MAX_PIXELS or page.size > 4 * MAX_PIXELS:
+            raise _too_large(name)
+
+        # The axes are separate bands, depth, height, width and interleaved bands.
+        stored = page.asarray().reshape(page.shaped)[:, 0]
+        bands = np.moveaxis(stored, 0, -1).reshape(page.imagelength, page.imagewidth, -1)
+        if page.photometric == _WHITE_IS_ZERO and bands.dtype.kind == "u":
+            bands = (2**page.bitspersample - 1) - bands
+        deep = _from_bands(bands, has_alpha, int(page.tags.valueof(_ORIENTATION, 1)))
+        # A map may declare a value, such as -9999, to mean that there is no data. Without that tag it is 0.
+        if page.nodata and (has_no_data := deep.values == page.nodata).any():
+            deep = replace(deep, values=np.where(has_no_data, np.nan, deep.values))
+        return deep, has_pages or page.imagedepth > 1 or colours > deep.values.shape[-1]
+
+
+def read_deep(file: ImageFile, name: str) -> tuple[DeepImage | None, bool]:
+    """A file's first picture if that is deep, and whether it has more pages, frames or bands than are used.
+
+    Of an ordinary PNG or JPEG, only the first bytes are read.
+    """
+    with _reading(name), open(file, "rb") if isinstance(file, str | Path) else nullcontext(file) as stream:
+        start = stream.read(_PNG_DEPTH_AT + 1)
+        stream.seek(0)
+        if start.startswith((b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")):
+            return _read_tiff(stream, name)
+        if start.startswith(b"\x89PNG") and start[_PNG_DEPTH_AT:] == bytes([16]):
+            import imagecodecs  # slow to import
+
+            with _opened(stream, name) as image:  # which checks the size
+                orientation = image.getexif().get(_ORIENTATION, 1)
+                stream.seek(0)
+                bands = np.atleast_3d(imagecodecs.png_decode(stream.read()))
+            return _from_bands(bands, bands.shape[-1] in (2, 4), orientation), False
+        if start.startswith((b"P2", b"P5", b"Pf", b"GIF")):  # a grey PPM may be deep, and a GIF animated
+            with _opened(stream, name) as image:
+                deep = DeepImage(np.atleast_3d(image)) if image.mode.startswith(("I", "F")) else None
+                return deep, getattr(image, "is_animated", False)
+        return None, False
+
+
+def _changed(image: Picture, change: Callable[[Image.Image], Image.Image]) -> Pixels:
+    return to_pixels(image.map(change) if isinstance(image, Planes) else change(image))
 
 
 def fit(
     image: Picture, shape: Shape, crop_fraction: float = 1.0, interpolation: Interpolation = "bicubic"
 ) -> Pixels:
-    """Cuts the centre of an image to the target's proportions, and resizes it.
-
-    Args:
-      image: A decoded image. If it already has the target's size, it is kept whole.
-      shape: The target shape. The channels stay those of the image.
-      crop_fraction: The share of each side to keep.
-      interpolation: The filter that resizes it.
-
-    Returns:
-      The pixels of the resized image.
-    """
-    size = (shape[1], shape[0])
-    if image.size != size:
-        bleed = (1 - crop_fraction) / 2
-        image = _changed(image, partial(ImageOps.fit, size=size, method=_filter(interpolation), bleed=bleed))
-    return to_pixels(image)
+    """Cuts the centre to the proportions of `shape`, and resizes it. An image of that size is kept whole."""
+    size, method = (shape[1], shape[0]), Image.Resampling[interpolation.upper()]
+    if image.size == size:
+        return to_pixels(image)
+    return _changed(image, lambda plane: ImageOps.fit(plane, size, method, bleed=(1 - crop_fraction) / 2))
 
 
 def random_resized_crop(
     image: Picture, shape: Shape, random: np.random.RandomState, interpolation: Interpolation = "bicubic"
 ) -> Pixels:
-    """Takes the ImageNet crop: 8% to 100% of the area, with sides between 3:4 and 4:3.
-
-    Args:
-      image: A decoded image.
-      shape: The target shape. The channels stay those of the image.
-      random: The generator that chooses the crop.
-      interpolation: The filter that resizes it.
-
-    Returns:
-      The pixels of the resized crop. If ten draws do not fit in the image, its centre is used.
-    """
+    """ImageNet's crop: 8% to 100% of the area, with sides from 3:4 to 4:3. After ten misses, the centre."""
     full_width, full_height = image.size
     for _ in range(10):
         area = full_width * full_height * random.uniform(0.08, 1)
         ratio = np.exp(random.uniform(np.log(3 / 4), np.log(4 / 3)))
-        width = round(np.sqrt(area * ratio))
-        height = round(np.sqrt(area / ratio))
+        width, height = round(np.sqrt(area * ratio)), round(np.sqrt(area / ratio))
         if 0 < width <= full_width and 0 < height <= full_height:
-            left = random.randint(full_width - width + 1)
-            top = random.randint(full_height - height + 1)
-            box = (left, top, left + width, top + height)
-            resize = partial(
-                Image.Image.resize, size=(shape[1], shape[0]), resample=_filter(interpolation), box=box
-            )
-            return to_pixels(_changed(image, resize))
-    return fit(image, shape, interpolation=interpolation)
+            break
+    else:
+        return fit(image, shape, interpolation=interpolation)
+    left, top = random.randint(full_width - width + 1), random.randint(full_height - height + 1)
+    box, method = (left, top, left + width, top + height), Image.Resampling[interpolation.upper()]
+    return _changed(image, lambda plane: plane.resize((shape[1], shape[0]), method, box))

@@ -9,7 +9,7 @@ from jaxtyping import Float32, Int8, UInt64
 
 from jaxgate._io.cache import cached_array
 from jaxgate.data.decoding import LazyImages
-from jaxgate.data.planes import LUMA
+from jaxgate.data.images import LUMA
 from jaxgate.data.source import Images, Indices
 
 if TYPE_CHECKING:

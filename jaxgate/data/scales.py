@@ -1,16 +1,20 @@
 """One scale for a whole dataset: choosing it, using a run's again, and noticing images that are off it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxgate._io.cache import cached_array
 from jaxgate.config import DataConfig
-from jaxgate.data import array_scale, file_scale, notes
+from jaxgate.data import notes
 from jaxgate.data.dataset import Preprocessing, Split
-from jaxgate.data.decoding import LazyImages, PixelScale
+from jaxgate.data.decoding import LazyImages, PixelScale, check_finite, surveyed_rows
+from jaxgate.data.images import is_missing, read_deep
 from jaxgate.data.source import Encoded, Images, Part, ValueRange
 from jaxgate.errors import InputError
 
+_USUAL_WHITES = (1, 255, 4095, 65535)
 _IMAGES_COMPARED = 64
 _LEAST_SHARED_SPAN = 0.6  # -1 to 1 and 0 to 1 share half of what they cover
 _FAR_OFF = 8  # in standard deviations of the training pixels, or as a ratio of two of them
@@ -18,82 +22,157 @@ _FAR_OFF_IF_STANDARDISED = 2
 _HOW_TO_GIVE_A_RANGE = "data.value_range, or --value-range for predict, gives the values of black and white"
 
 
-def _is_bytes(images: Images | Encoded) -> bool:
-    """Whether these are 8-bit arrays, which always run from 0 to 255."""
-    return isinstance(images, np.ndarray) and images.dtype == np.uint8
+def _is_standardised(array: Images) -> bool:
+    return bool(array.min() < 0 or array.max() > 65535)
+
+
+def _white_of_array(array: Images) -> float:
+    high = array.max()
+    return 1.0 if high <= 1 or _is_standardised(array) else 255.0 if high <= 255 else 65535.0
+
+
+def _is_off_scale(array: Images, white: float, brightest_known: float = 0.0) -> bool:
+    high = float(array.max())
+    too_bright = _white_of_array(array) > white and high > _FAR_OFF * max(white, brightest_known)
+    return too_bright or high <= 1 < white
 
 
 def _scale_of_arrays(parts: Mapping[str, Part], config: DataConfig) -> PixelScale:
-    deep = {name: np.asarray(part.images) for name, part in parts.items() if not _is_bytes(part.images)}
-    for name, images in deep.items():
-        array_scale.check_finite(images, f"{config.source}: {name}")
+    arrays = {name: np.asarray(part.images) for name, part in parts.items()}
+    deep = {name: array for name, array in arrays.items() if array.dtype != np.uint8}
+    for name, array in deep.items():
+        check_finite(array, f"{config.source}: {name}")
     if config.value_range or not deep:
         return PixelScale(config.value_range, is_deep=bool(deep))
     first_name, first = next(iter(deep.items()))
-    black, white = array_scale.usual_range(first)
-    for name, images in deep.items():
-        if array_scale.is_off_scale(images, white, float(first.max())):
+    white, standardised = _white_of_array(first), _is_standardised(first)
+    for name, array in deep.items():
+        if _is_off_scale(array, white, float(first.max())):
             raise InputError(
-                f"{config.source}: {name} reaches {images.max():g}: not the training images' scale"
+                f"{config.source}: {name} reaches {array.max():g}: not the training images' scale"
             )
-    standardised = array_scale.is_standardised(first)
     reading = "they are kept as they are" if standardised else f"{white:g} is taken as white"
     notes.guess(
         f"The {first_name} values run from {first.min():g} to {first.max():g}, so {reading}; "
         "data.value_range chooses otherwise"
     )
-    return PixelScale((black, white), standardised=standardised, is_deep=True)
+    return PixelScale((0.0, white), standardised=standardised, is_deep=True)
+
+
+class _File(NamedTuple):
+    """A file that is more than one 8-bit picture. All is floats, as the cache holds it."""
+
+    row: float
+    has_more: float
+    is_float: float = False
+    low: float = np.nan
+    high: float = np.nan
+    has_missing: float = False
+
+
+def _survey(images: Encoded, stream: bool) -> tuple[list[_File], int]:
+    """The deep files, and the number of 8-bit ones. It warns of whatever in them is not used."""
+    rows = surveyed_rows(images, stream)
+
+    def look() -> np.ndarray:
+        files = []
+        for row in rows:
+            deep, has_more = read_deep(images.read(row), images.name(row))
+            if deep:
+                known = deep.values[~is_missing(deep.values)]
+                low, high = (known.min(), known.max()) if known.size else (np.nan, np.nan)
+                is_float, has_missing = deep.values.dtype.kind == "f", known.size < deep.values.size
+                files.append(_File(row, has_more, is_float, low, high, has_missing))
+            elif has_more:
+                files.append(_File(row, True))
+        return np.array(files, np.float64)
+
+    files = [*map(_File._make, cached_array(["deep files", images.signature, rows.step], look).tolist())]
+    if names := [images.name(int(file.row)) for file in files if file.has_more]:
+        notes.warn(f"using only the first page or frame, and at most three bands, of {notes.listed(names)}")
+    if names := [images.name(int(file.row)) for file in files if file.has_missing]:
+        notes.warn(f"NaN, infinite and no-data pixels are read as black, in {notes.listed(names)}")
+    deep_files = [file for file in files if not np.isnan(file.low)]
+    return deep_files, len(rows) - len(deep_files)
+
+
+def _extremes(files: Sequence[_File]) -> ValueRange:
+    return min(file.low for file in files), max(file.high for file in files)
+
+
+def _range_of_files(files: Sequence[_File]) -> ValueRange:
+    """The first usual range that the values fit and fill a fair part of, or else their own."""
+    low, high = _extremes(files)
+    are_whole = not any(file.is_float for file in files)
+    for white in _USUAL_WHITES:
+        if low >= 0 and high <= white and (are_whole or high > white / 16):
+            return 0.0, float(white)
+    return (low, high) if low < high else (low, low + 1)
+
+
+def _suit_their_types(files: Sequence[_File]) -> bool:
+    """Whether no harm comes of reading 16 bits as 0 to 65535, and floats as 0 to 1 or 0 to 255."""
+    whole, floats = [file for file in files if not file.is_float], [file for file in files if file.is_float]
+    whole_fit = not whole or _range_of_files(whole) == (0, 65535)
+    floats_fit = all(file.high <= 1 for file in floats) or all(1 < file.high <= 255 for file in floats)
+    return whole_fit and floats_fit and all(file.low >= 0 and not file.has_missing for file in floats)
 
 
 def choose_scale(parts: Mapping[str, Part], config: DataConfig) -> PixelScale:
-    """Chooses how stored values become pixels, for all the splits of a source.
-
-    Args:
-      parts: The splits, by name. The first decides, so it should be the training split.
-      config: The data settings. `value_range` decides where it is set.
-
-    Raises:
-      InputError: Arrays hold NaN, or are plainly on two scales.
-    """
-    files = [part.images for part in parts.values() if isinstance(part.images, Encoded)]
-    if not files:
+    """The scale of all the splits of a source. `data.value_range` decides, or else the first split."""
+    encoded = [part.images for part in parts.values() if isinstance(part.images, Encoded)]
+    if not encoded:
         return _scale_of_arrays(parts, config)
-    first, *others = surveys = [file_scale.survey(images, config.stream) for images in files]
-    value_range = config.value_range or file_scale.choose_range(first, others, config.source)
-    is_deep = any(found.deep for found in surveys)
-    return PixelScale(value_range, as_floats=bool(value_range) and first.is_mostly_deep, is_deep=is_deep)
+    surveys = [_survey(images, config.stream) for images in encoded]
+    training, shallow_in_training = surveys[0]
+    deep, shallow = [file for files, _ in surveys for file in files], sum(count for _, count in surveys)
+    is_mostly_deep = len(training) >= shallow_in_training
+    if config.value_range or not deep:
+        return PixelScale(config.value_range, as_floats=is_mostly_deep, is_deep=bool(deep))
+    if _suit_their_types(deep) and not (is_mostly_deep and len({file.is_float for file in training}) == 1):
+        strays = notes.counted(len(deep), "deep image")
+        notes.guess(f"Bringing {strays} to 8 bits, by the full range of each type")
+        return PixelScale(is_deep=True)
+
+    where, (low, high) = config.source, _extremes(training or deep)
+    black, white = _range_of_files(training or deep)
+    notes.guess(
+        f"The images' values run from {low:g} to {high:g}, so {black:g} is taken as black and {white:g} as "
+        "white; data.value_range chooses otherwise"
+    )
+    if shallow:
+        notes.warn(
+            f"{where} mixes deep images with {notes.counted(shallow, '8-bit image')}, whose white is 255"
+        )
+    dim = sum(file.low >= 0 and 0 < file.high <= 1 and bool(file.is_float) for file in deep)
+    if dim and white > 16:
+        notes.warn(f"{where} has {notes.counted(dim)} from 0 to 1, where others reach {_extremes(deep)[1]:g}")
+    return PixelScale((black, white), as_floats=is_mostly_deep, is_deep=True)
 
 
 def scale_of_run(part: Part, known: Preprocessing, config: DataConfig) -> PixelScale:
-    """The scale on which a trained network must be shown these images: the one that it was trained on.
-
-    Args:
-      part: The images.
-      known: The network's preprocessing.
-      config: The data settings. `value_range` decides where it is set.
-    """
+    """The scale on which a trained network is shown these images: its own, unless the config sets one."""
     value_range = config.value_range or known.value_range
     if isinstance(part.images, Encoded):
-        found = file_scale.survey(part.images, config.stream)
-        if value_range is None and not found.suits_its_types():
-            low, high = found.extremes
+        deep, _ = _survey(part.images, config.stream)
+        if value_range is None and not _suit_their_types(deep):
+            low, high = _extremes(deep)
             notes.warn(
                 f"{config.source} has values from {low:g} to {high:g}, and the run has no scale for deep "
                 "images. Whole numbers are read from 0 to 65535, and floats from 0 to 1 or 255; the rest "
                 f"is clipped. {_HOW_TO_GIVE_A_RANGE}"
             )
-        is_deep = bool(found.deep)
-        return PixelScale(value_range, as_floats=is_deep and bool(value_range), is_deep=is_deep)
-    if _is_bytes(part.images):
+        return PixelScale(value_range, as_floats=bool(deep and value_range), is_deep=bool(deep))
+    if part.images.dtype == np.uint8:
         return PixelScale()
-    array_scale.check_finite(part.images, config.source)
+    check_finite(part.images, config.source)
     is_guessed = not config.value_range and not known.standardised
-    if value_range and is_guessed and array_scale.is_off_scale(part.images, value_range[1]):
+    if value_range and is_guessed and _is_off_scale(part.images, value_range[1]):
         notes.warn(f"{config.source} is not on the run's scale, whose white is {value_range[1]:g}")
         value_range = None
-    if value_range is None:
-        return _scale_of_arrays({"scored": part}, config)
-    return PixelScale(value_range, is_deep=True)
+    return (
+        PixelScale(value_range, is_deep=True) if value_range else _scale_of_arrays({"scored": part}, config)
+    )
 
 
 def _unit_sample(split: Split) -> Images:
@@ -107,36 +186,27 @@ def _span(split: Split) -> ValueRange:
     return float(low), float(high)
 
 
-def _brightest(split: Split) -> float:
-    return float(_unit_sample(split).max())
-
-
-def _warn_of_dim_bytes(splits: Mapping[str, Split], where: str) -> None:
-    """8-bit splits differ in scale where one was divided by 255, or saved from 0 to 16, and the other not."""
-    if isinstance(splits["train"].store, LazyImages):  # not worth decoding a stream for
-        return
-    brightest = {name: round(255 * _brightest(split)) for name, split in splits.items()}
-    training = brightest.pop("train")
-    for name, own in brightest.items():
-        if 0 < _FAR_OFF * min(own, training) < max(own, training):
-            notes.warn(
-                f"{where}: {name} is not on the training images' scale. "
-                f"Its pixels reach {own}, and theirs reach {training}"
-            )
+def _brightest_byte(split: Split) -> int:
+    return round(255 * float(_unit_sample(split).max()))
 
 
 def check_splits_agree(splits: Mapping[str, Split], scale: PixelScale, where: str) -> None:
-    """Compares the values of each split with those of the training split.
-
-    Raises:
-      InputError: Only one of two splits is standardised. Any other large difference gives a warning.
-    """
+    """Warns of a split whose values are unlike training's, and refuses if only one is standardised."""
+    train = splits["train"]
+    others = {name: split for name, split in splits.items() if name != "train"}
     if not scale.is_deep:
-        _warn_of_dim_bytes(splits, where)
+        # 8-bit splits differ where only one was divided by 255. That is not worth decoding a stream for.
+        for name, split in () if isinstance(train.store, LazyImages) else others.items():
+            own, theirs = _brightest_byte(split), _brightest_byte(train)
+            if 0 < _FAR_OFF * min(own, theirs) < max(own, theirs):
+                notes.warn(
+                    f"{where}: {name} is not on the training images' scale. "
+                    f"Its pixels reach {own}, and theirs reach {theirs}"
+                )
         return
-    spans = {name: _span(split) for name, split in splits.items()}
-    low, high = spans.pop("train")
-    for name, (its_low, its_high) in spans.items():
+    low, high = _span(train)
+    for name, split in others.items():
+        its_low, its_high = _span(split)
         shared, covered = min(high, its_high) - max(low, its_low), max(high, its_high) - min(low, its_low)
         if shared >= _LEAST_SHARED_SPAN * covered:
             continue
@@ -144,20 +214,19 @@ def check_splits_agree(splits: Mapping[str, Split], scale: PixelScale, where: st
             f"{where}: {name} is not on the training images' scale. On one scale, most of its pixels lie "
             f"from {its_low:.3g} to {its_high:.3g}, and most of theirs from {low:.3g} to {high:.3g}"
         )
-        has_bytes = np.uint8 in (splits["train"].store.dtype, splits[name].store.dtype)
-        if scale.standardised and has_bytes:
+        if scale.standardised and np.uint8 in (train.store.dtype, split.store.dtype):
             raise InputError(f"{message}. Save both alike, or give data.value_range")
         notes.warn(message)
 
 
 def _unlikeness(split: Split, scale: PixelScale, known: Preprocessing) -> str | None:
-    if not scale.is_deep and known.value_range is None:
-        is_run_brighter = 255 * max(known.mean) > _FAR_OFF
-        if is_run_brighter and round(255 * _brightest(split)) == 1:
-            return "its 8-bit pixels are all 0 or 1, where white is 255"
-        return None
-    if not scale.is_deep and (known.standardised or not file_scale.is_usual(known.value_range)):
-        return "it has 8-bit images, and the run was trained on values of another scale"
+    if not scale.is_deep:
+        if known.value_range is None:
+            is_too_dark = 255 * max(known.mean) > _FAR_OFF and _brightest_byte(split) == 1
+            return "its 8-bit pixels are all 0 or 1, where white is 255" if is_too_dark else None
+        black, white = known.value_range
+        if known.standardised or black or white not in _USUAL_WHITES:  # no usual source of an 8-bit copy
+            return "it has 8-bit images, and the run was trained on values of another scale"
     low, high = _span(split)
     if known.standardised and low >= 0 and high <= 1:
         return "its values lie from 0 to 1, and the run was trained on standardised values"

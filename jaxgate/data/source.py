@@ -1,7 +1,8 @@
-"""What every reader returns: labelled images as the files hold them."""
+"""What every reader returns, and the one rule by which they all tell which set is which split."""
 
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TypeAlias
@@ -10,44 +11,43 @@ import numpy as np
 from jaxtyping import Integer, Shaped
 
 from jaxgate._io.storage import digest
+from jaxgate.config.values import SplitName
 from jaxgate.data import notes
-from jaxgate.errors import InputError
-
-MAX_CLASSES = 100_000
+from jaxgate.errors import InputError, suggestion
 
 Images: TypeAlias = Shaped[np.ndarray, "count height width channels"]
-"""Decoded images: uint8 pixels, or float32 on the scale of pixels / 255."""
-
+"""Once on a scale, uint8 pixels or float32 on the scale of pixels / 255."""
 Labels: TypeAlias = Integer[np.ndarray, " count"]
-"""The class number of each image."""
-
+Indices: TypeAlias = Integer[np.ndarray, " chosen"]
 ImageFile: TypeAlias = str | Path | IO[bytes]
-"""An image's path, or its bytes."""
-
 ValueRange: TypeAlias = tuple[float, float]
 """The stored values that mean black and white."""
+Splits: TypeAlias = Mapping[SplitName, str]
+"""For each split, the name that it has in the source."""
 
-Indices: TypeAlias = Integer[np.ndarray, " chosen"]
-"""Positions in a list of images."""
+PLAIN_NAMES: dict[str, SplitName] = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "validation"),
+    **dict.fromkeys(("test", "testing", "t10k"), "test"),
+}
+_OTHER_SPELLINGS: dict[SplitName, str] = {
+    "train": "train(ing|val)?|trn|learn(ing)?",
+    "validation": "val|valid(at(e|ion|ing))?|dev(elopment)?|eval(uat(e|ion))?",
+    "test": "test(ing|s)?|tst|holdout|heldout",
+}
+_ENDINGS = "(set|data|dataset|images?|imgs?|split|files)?"  # as in "trainset"
+_SET_ASIDE = "unlabell?ed|unsupervised|unknown|extra|pred(ict(ions?)?)?|infer(ence)?|samples?"
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """Image files, or their bytes, that are decoded on demand.
-
-    Attributes:
-      count: The number of images.
-      read: A function from a row to that image's file or bytes.
-      name: A function from a row to what error messages call that image.
-      signature: A hash that changes whenever a file does. It is the key of the decoded cache.
-      identity: A hash that stays the same when the files are moved.
-    """
+    """Image files, or their bytes, that are decoded on demand."""
 
     count: int
     read: Callable[[int], ImageFile]
-    name: Callable[[int], str]
-    signature: str
-    identity: str
+    name: Callable[[int], str]  # what messages call the image in a row
+    signature: str  # changes whenever a file does, and so keys the cache
+    identity: str  # stays the same when the files are moved
 
     def __len__(self) -> int:
         return self.count
@@ -55,84 +55,45 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Part:
-    """One split as the files hold it, before any resizing or holding out.
-
-    Attributes:
-      images: The images, decoded or not. An array holds its values as they are stored, in any type.
-      labels: One label for each image.
-      origin: Where in the source they are, such as "the folder seg_train".
-    """
+    """One split as the files hold it: of any size and number type, with nothing held out."""
 
     images: Images | Encoded
     labels: Labels
-    origin: str
+    origin: str  # such as "the folder seg_train"
 
 
 @dataclass(frozen=True)
 class Source:
-    """All that a reader found.
-
-    Attributes:
-      parts: The splits that exist, under "train", "validation" and "test".
-      class_names: The name of each class in label order, or None if the files only number them.
-    """
+    """The splits that exist, and the names of the classes unless the files only number them."""
 
     parts: dict[str, Part]
     class_names: tuple[str, ...] | None = None
 
-
-def main_part_name(parts: dict[str, Part]) -> str:
-    """Chooses the split that stands for a whole source, and so defines its classes.
-
-    Args:
-      parts: At least one split, by name.
-
-    Returns:
-      The name "train" if there is such a split, and otherwise the first name.
-    """
-    return "train" if "train" in parts else next(iter(parts))
+    @property
+    def main(self) -> Part:
+        """The split that stands for the whole source."""
+        return self.parts.get("train") or next(iter(self.parts.values()))
 
 
 def describe_files(files: Iterable[Path | str]) -> tuple[str, str]:
-    """Hashes the names, sizes and times of some files, without reading them.
-
-    Args:
-      files: The files, in a fixed order.
-
-    Returns:
-      Their signature and their identity, as `Encoded` defines them.
-    """
+    """The signature and the identity of `Encoded`, from the names, sizes and times of its files."""
     stats = [(file, os.stat(file)) for file in files]
-    signature = digest(
-        [(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for file, stat in stats]
-    )
-    identity = digest([(os.path.basename(file), stat.st_size) for file, stat in stats])
-    return signature, identity
+    signature = digest([(str(file), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats])
+    return signature, digest([(os.path.basename(file), s.st_size) for file, s in stats])
 
 
 def is_hidden(name: str) -> bool:
-    """Recognises the files and folders that operating systems and editors leave among data.
-
-    Args:
-      name: The last part of a path.
-
-    Returns:
-      True if readers should skip it.
-    """
+    """Whether a file or folder is one that operating systems and editors leave among data."""
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
+def visible_entries(folder: Path) -> list[Path]:
+    """What a folder holds, in order of name."""
+    return sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
+
+
 def check_size(what: object, size: float, limit: float) -> None:
-    """Refuses data that would unpack to more than the limit.
-
-    Args:
-      what: The file or source to name in the message.
-      size: Its unpacked size in bytes.
-      limit: The most bytes allowed.
-
-    Raises:
-      InputError: The size is over the limit.
-    """
+    """Refuses data that would unpack to more than the limit."""
     if size > limit:
         raise InputError(
             f"{what} unpacks to more than the limit of {limit / 1e9:g} GB; raise data.max_unpacked_gb, "
@@ -141,14 +102,7 @@ def check_size(what: object, size: float, limit: float) -> None:
 
 
 def without_unlabelled(parts: dict[str, Part]) -> dict[str, Part]:
-    """Drops splits whose labels are all negative, as benchmarks often publish their test split.
-
-    Args:
-      parts: The splits, by name.
-
-    Returns:
-      The training split, and each other split that has a label.
-    """
+    """Drops splits whose labels are all negative, as benchmarks often publish their test split."""
     kept = {}
     for name, part in parts.items():
         if name == "train" or (part.labels >= 0).any():
@@ -156,3 +110,91 @@ def without_unlabelled(parts: dict[str, Part]) -> dict[str, Part]:
         else:
             notes.warn(f"the {name} split, {part.origin}, has no labels, so it is not used")
     return kept
+
+
+def words(name: str) -> list[str]:
+    """The words of a name in lower case, however they are joined.
+
+    >>> words("seg_trainSet2")
+    ['seg', 'train', 'set']
+    """
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    return re.findall("t10k|[a-z]+", re.sub(r"(h[oe]ld).out", r"\1out", spaced))
+
+
+def plain_word(name: str) -> str | None:
+    """The first word of a name that is one of `PLAIN_NAMES`."""
+    return next((word for word in words(name) if word in PLAIN_NAMES), None)
+
+
+def split_of(name: str) -> SplitName | None:
+    """The split that a word in a name stands for.
+
+    >>> split_of("seg_train"), split_of("DevSet"), split_of("contest")
+    ('train', 'validation', None)
+    """
+    if word := plain_word(name):
+        return PLAIN_NAMES[word]
+    for word in words(name):
+        for split, spellings in _OTHER_SPELLINGS.items():
+            if re.fullmatch(f"({spellings}){_ENDINGS}", word):
+                return split
+    return None
+
+
+def is_set_aside(name: str) -> bool:
+    """Whether a name, such as "unlabeled" or "extra", marks images that belong to none of the splits."""
+    return any(re.fullmatch(_SET_ASIDE, word) for word in words(name))
+
+
+def choose_splits(
+    found: Mapping[str, str], asked: Splits, where: object, unlike: Collection[str] = ()
+) -> dict[SplitName, str]:
+    """Chooses the splits among a source's sets: as `data.splits` asks, then by name, then by what is left.
+
+    `found` maps the name of each set to what messages call it. The sets in `unlike` lack the classes of the
+    others, so only its name can make one of them a split.
+
+    >>> choose_splits({"train": "train", "test": "test"}, {}, "photos")
+    {'test': 'test', 'train': 'train'}
+    """
+    for split, name in asked.items():
+        if name not in found:
+            raise InputError(f"data.splits.{split}: {where} has no split {name!r}. {suggestion(name, found)}")
+    chosen = dict(asked)
+    plainest_first = sorted(found, key=lambda name: (name.lower() not in PLAIN_NAMES, len(name), name))
+    for name in plainest_first:
+        if (named := split_of(name)) and name not in chosen.values():
+            chosen.setdefault(named, name)
+    by_name = set(chosen)
+
+    # One spare set beside a test split is for training, and beside a training split for testing.
+    spare = [name for name in found if name not in (*chosen.values(), *unlike)]
+    if len(spare) == 1 and not is_set_aside(spare[0]):
+        named = split_of(spare[0])
+        if "train" not in chosen and named is None:
+            chosen["train"] = spare[0]
+        elif named == "validation" or (named is None and "validation" not in chosen):
+            chosen.setdefault("test", spare[0])
+    if not chosen and len(found) == 1:
+        chosen["train"] = next(iter(found))
+    if not chosen:
+        raise InputError(
+            f"{where} holds {notes.listed(found.values())}, and no name shows which is for training; "
+            "name it in data.splits.train"
+        )
+
+    for split, name in chosen.items():
+        if split in asked or name.lower() in PLAIN_NAMES or len(found) == 1:
+            continue
+        if split in by_name:
+            notes.guess(f"Taking {found[name]} as the {split} split, by its name")
+        else:
+            notes.warn(
+                f"{where}: taking {found[name]} as the {split} split, since no other is named so; "
+                "data.splits chooses otherwise"
+            )
+    for name, description in found.items():
+        if name not in chosen.values():
+            notes.warn(f"{where}: not using {description}; data.splits can choose it as a split")
+    return chosen

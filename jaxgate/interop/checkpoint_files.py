@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxgate.data.formats.arrays import load_npz
+from jaxgate.data.formats.npz import load_npz
 from jaxgate.errors import InputError
 from jaxgate.interop import legacy_torch
 from jaxgate.interop.torch_pickle import RefusedName, Saved, StandIn, Tensor, is_module, unpickle

@@ -13,8 +13,7 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from jaxgate.data import Dataset, Split
-from jaxgate.data.order import BatchOrder, alternating_flips
-from jaxgate.data.stream import stream_images
+from jaxgate.data.batches import BatchOrder, alternating_flips, stream_images
 from jaxgate.devices.mesh import Layout, LocalShare
 from jaxgate.runs.scoring import Batch
 

@@ -7,7 +7,7 @@ from PIL import Image
 from jaxgate import InputError
 from jaxgate.config import DataConfig
 from jaxgate.data import images, load_dataset, load_labelled
-from jaxgate.data.recognise import read_source
+from jaxgate.data.formats import read_source
 from tests.helpers import pixels, write_folders
 
 

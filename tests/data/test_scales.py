@@ -10,8 +10,8 @@ from jaxgate import InputError
 from jaxgate.config import DataConfig
 from jaxgate.data import images
 from jaxgate.data.formats.folders import encoded_files
-from jaxgate.data.labelled import load_again, load_unlabelled
-from jaxgate.data.planes import Planes
+from jaxgate.data.images import Planes
+from jaxgate.data.loading import load_again, load_unlabelled
 from tests.data.reading import read, read_for, with_classes, write_tree
 from tests.helpers import pixels
 

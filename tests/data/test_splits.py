@@ -11,7 +11,7 @@ from PIL import Image
 from jaxgate import InputError
 from jaxgate.config import DataConfig
 from jaxgate.data import Split, load_dataset
-from jaxgate.data.splitting import at_most, hold_out
+from jaxgate.data.loading import at_most, hold_out
 from jaxgate.data.summary import summarise, validation_warnings
 from tests.data import writers
 from tests.data.reading import read, read_for, with_classes, write_tree

@@ -12,9 +12,9 @@ from jaxgate import InputError
 from jaxgate._io.background import Background
 from jaxgate.config import DataConfig
 from jaxgate.data import load_dataset
-from jaxgate.data.formats import records, tfds
-from jaxgate.data.remote import local_copy
-from jaxgate.data.stream import stream_images
+from jaxgate.data.batches import stream_images
+from jaxgate.data.formats import tfds
+from jaxgate.data.formats.tfds import local_copy
 from jaxgate.runs import records as manifests
 from jaxgate.runs.checkpoints import SeedCheckpoints
 from jaxgate.training import feeds as waiting
@@ -73,12 +73,12 @@ def test_1024_shards_are_read_within_256_open_files(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 100, limits[1]))
     try:
-        count, read = records.open_array_records(files, "signature")
+        count, read = tfds.open_array_records(files, "signature")
         order = np.random.RandomState(0).permutation(count)
         assert count == len(expected) and [read(row) for row in order] == [expected[row] for row in order]
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        records._open_shard.cache_clear()
+        tfds._open_shard.cache_clear()
 
 
 def test_any_flipped_bit_of_a_tfrecord_is_noticed(tmp_path):
@@ -91,7 +91,7 @@ def test_any_flipped_bit_of_a_tfrecord_is_noticed(tmp_path):
     writer.close()
 
     def read_all():
-        count, read = records.open_tfrecords([file], signature=file.read_bytes().hex())
+        count, read = tfds.open_tfrecords([file], signature=file.read_bytes().hex())
         return [read(row) for row in range(count)]
 
     sound = file.read_bytes()

@@ -1,9 +1,9 @@
 """Pairs of image and label arrays in an .npz file."""
 
 import re
+import zipfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Shaped
@@ -11,17 +11,14 @@ from jaxtyping import Shaped
 from jaxgate.config import DataConfig
 from jaxgate.data import notes
 from jaxgate.data.classes import Names, labelling_of, relabel, shared_names
-from jaxgate.data.formats.arrays import NUMBER_KINDS, load_npz, to_nhwc
-from jaxgate.data.source import Part, Source
-from jaxgate.data.split_names import PLAIN_NAMES, choose_splits, split_of, words
+from jaxgate.data.source import PLAIN_NAMES, Images, Part, Source, check_size, choose_splits, split_of, words
 from jaxgate.errors import InputError
 
-_Kind = Literal["x", "y"]
+NUMBER_KINDS = "buif"  # NumPy's codes for bool, unsigned, signed and float
 # The earlier word wins, where a key has two of them or two keys stand for the same array.
-_KIND_WORDS: dict[str, _Kind] = {
+_KIND_WORDS = {
     "x": "x",
-    "y": "y",
-    **dict.fromkeys(("labels", "label", "targets", "target", "lbls"), "y"),
+    **dict.fromkeys(("y", "labels", "label", "targets", "target", "lbls"), "y"),
     **dict.fromkeys(("images", "image", "imgs", "img", "inputs", "features", "data"), "x"),
 }
 _CLASS_NAME_KEYS = ("class_names", "classes", "label_names", "target_names", "list_classes")
@@ -30,37 +27,70 @@ _UNNAMED = "x"  # the name in data.splits of a pair whose keys name no split, su
 _RUN_TOGETHER = "|".join([*PLAIN_NAMES, "dev", "eval"])  # the splits in keys such as xtrain
 
 
-class _Key(NamedTuple):
-    """What an array's key says of it."""
+def load_npz(path: Path, limit: float) -> dict[str, np.ndarray]:
+    """Reads all the arrays in an .npz file, without unpickling anything."""
+    try:
+        with zipfile.ZipFile(path) as zipped:
+            check_size(path, sum(entry.file_size for entry in zipped.infolist()), limit)
+        with np.load(path, allow_pickle=False) as file:
+            return {key: file[key] for key in file.files}
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error)
+        if "allow_pickle" in cause:
+            cause = "it holds Python objects, which are never unpickled"
+        raise InputError(f"cannot read {path} as .npz: {cause}") from error
 
-    rank: int
-    kind: _Kind
-    split: str
 
-
-def _parse(key: str) -> _Key | None:
-    """Reads keys such as x_train, trainX, xtrain and train_images."""
+def _parse(key: str) -> tuple[int, str, str] | None:
+    """The rank of the word, "x" or "y", and the split, in keys such as x_train, trainX and train_images."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower()
     spaced = re.sub(f"^([xy])({_RUN_TOGETHER})$|^({_RUN_TOGETHER})([xy])$", r"\1\3_\2\4", spaced)
     pieces = re.split(r"[\W_]+", spaced)
     for rank, (word, kind) in enumerate(_KIND_WORDS.items()):
         if word in pieces:
             pieces.remove(word)
-            return _Key(rank, kind, "_".join(pieces) or _UNNAMED)
+            return rank, kind, "_".join(pieces) or _UNNAMED
     return None
 
 
-def _pairs(keys: list[str], path: Path) -> dict[str, dict[_Kind, str]]:
-    """By the name of each split, the keys of its images and of its labels."""
+def _pairs(keys: list[str], path: Path) -> dict[str, dict[str, str]]:
+    """By the name of each split, the keys of its "x" and its "y"."""
     parsed = {key: meaning for key in keys if (meaning := _parse(key))}
-    found: dict[str, dict[_Kind, str]] = defaultdict(dict)
-    for key in sorted(parsed, key=parsed.__getitem__):
-        found[parsed[key].split].setdefault(parsed[key].kind, key)
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for key, (_, kind, split) in sorted(parsed.items(), key=lambda item: item[1]):
+        found[split].setdefault(kind, key)
     for split, pair in found.items():
         if len(pair) == 1 and split in PLAIN_NAMES:
             ((kind, key),) = pair.items()
             raise InputError(f"{path} has {key} but no {'y' if kind == 'x' else 'x'}_{split}")
     return {split: pair for split, pair in found.items() if len(pair) == 2}
+
+
+def _channels_last(images: np.ndarray, layout: str | None, name: str) -> Images:
+    if images.dtype.kind not in NUMBER_KINDS or images.ndim not in (3, 4) or 0 in images.shape:
+        raise InputError(
+            f"{name} must be numbers of shape (N, H, W), (N, H, W, C) or (N, C, H, W); "
+            f"got {images.dtype} of shape {images.shape}"
+        )
+    if images.ndim == 3:
+        return images[..., None]
+    if layout is None:
+        first, last = (images.shape[axis] in (1, 3, 4) for axis in (1, 3))
+        if first == last:
+            raise InputError(
+                f"{name} has shape {images.shape}, where {'both' if first else 'neither'} of axes 1 and 3 "
+                "could be the channels; set data.layout to NHWC or NCHW"
+            )
+        if first:
+            notes.guess(f"Taking axis 1 of {name} as its channels")
+            layout = "NCHW"
+    return np.ascontiguousarray(images.transpose(0, 2, 3, 1)) if layout == "NCHW" else images
+
+
+def _as_text(names: Shaped[np.ndarray, " count"]) -> Shaped[np.ndarray, " count"]:
+    return np.strings.decode(names) if names.dtype.kind == "S" else names
 
 
 def _label_values(labels: Shaped[np.ndarray, "count ..."], name: str) -> Shaped[np.ndarray, " count"]:
@@ -81,10 +111,6 @@ def _label_values(labels: Shaped[np.ndarray, "count ..."], name: str) -> Shaped[
     if not np.isfinite(labels).all() or (labels != np.rint(labels)).any():
         raise InputError(f"{name} must hold whole numbers or class names")
     return labels.astype(np.int64)
-
-
-def _as_text(names: Shaped[np.ndarray, " count"]) -> Shaped[np.ndarray, " count"]:
-    return np.strings.decode(names) if names.dtype.kind == "S" else names
 
 
 def _declared_names(arrays: dict[str, np.ndarray], labels: list[np.ndarray]) -> Names | None:
@@ -113,18 +139,7 @@ def _warn_of_unused(unpaired: dict[str, np.ndarray], path: Path) -> None:
 
 
 def read(path: Path, config: DataConfig) -> Source:
-    """Reads an .npz file with pairs of arrays such as `x_train` and `y_train`.
-
-    Args:
-      path: The file.
-      config: The data settings, for `layout`, `splits` and the size limit.
-
-    Returns:
-      The splits, with their values as they are stored.
-
-    Raises:
-      InputError: The file cannot be read, or its arrays are not images and labels.
-    """
+    """Reads an .npz file with pairs of arrays such as `x_train` and `y_train`."""
     arrays = load_npz(path, config.max_unpacked_gb * 1e9)
     pairs = _pairs(list(arrays), path)
     if not pairs:
@@ -142,7 +157,7 @@ def read(path: Path, config: DataConfig) -> Source:
     names = shared_names(training, list(labellings.values()))
     parts: dict[str, Part] = {}
     for split, key in keys.items():
-        images = to_nhwc(arrays[key["x"]], config.layout, f"{key['x']} in {path}")
+        images = _channels_last(arrays[key["x"]], config.layout, f"{key['x']} in {path}")
         labelling = labellings[split]
         labels = relabel(labelling, names, f"{path}: {key['y']}") if names else labelling.labels
         parts[split] = Part(images, labels, found[chosen[split]])

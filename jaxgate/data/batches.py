@@ -1,17 +1,16 @@
-"""Streams batches from files through Grain."""
+"""Which examples make each batch, and streaming them from files. Only the seed and the step decide."""
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from itertools import islice
 
 import loky
 import numpy as np
-from jaxtyping import Integer, UInt8
+from jaxtyping import Bool, Int32, Integer, UInt8
 
 from jaxgate.data import images as pictures
 from jaxgate.data.dataset import Split
 from jaxgate.data.decoding import LazyImages
-from jaxgate.data.order import BatchOrder
 from jaxgate.errors import InputError, require
 
 # Grain's own work for each task holds Python's lock, so a task is several images.
@@ -19,6 +18,36 @@ _IMAGES_PER_TASK = 8
 _MAX_THREADS = 128  # each may hold a file open
 _THREADS_PER_PROCESS = 4
 _TASKS_AHEAD_PER_THREAD = 4
+
+
+class BatchOrder:
+    """A fresh shuffle for each epoch, without its incomplete last batch. Each `stream` has its own order."""
+
+    def __init__(self, examples: int, batch_size: int, seed: int, stream: int = 0) -> None:
+        self._examples, self._batch_size, self._key = examples, batch_size, (seed, stream)
+        self._shuffles: dict[int, np.ndarray] = {}
+
+    def at(self, step: int) -> Int32[np.ndarray, " batch"]:
+        """The positions of the examples of one step, counted from the start of training."""
+        epoch, batch = divmod(step, self._examples // self._batch_size)
+        shuffles = self._shuffles
+        if epoch not in shuffles:
+            shuffle = np.random.RandomState([*self._key, epoch]).permutation(self._examples).astype(np.int32)
+            # Prefetching threads straddle the end of an epoch, so the one before is kept.
+            shuffles = {epoch: shuffle} | {key: kept for key, kept in shuffles.items() if key == epoch - 1}
+            self._shuffles = shuffles
+        return shuffles[epoch][batch * self._batch_size :][: self._batch_size]
+
+
+def alternating_flips(
+    examples: int, seed: int
+) -> Callable[[Int32[np.ndarray, " count"], int], Bool[np.ndarray, " count"]]:
+    """Mirrors each example in every other epoch (Jordan, arXiv 2404.00498).
+
+    Any two epochs in a row then show both sides of every image, where coin flips would repeat half of them.
+    """
+    mirrored_at_first = np.random.RandomState([seed]).random_sample(examples) < 0.5
+    return lambda indices, epoch: mirrored_at_first[indices] ^ bool(epoch % 2)
 
 
 def stream_images(
@@ -34,21 +63,6 @@ def stream_images(
 
     An image and its crop are a function of (seed, step, position). So there is no iterator state to
     save, and a run resumes exactly on any number of hosts.
-
-    Args:
-      split: The training split. Its store must be `LazyImages`.
-      seeds: The seeds that train together. Each has its own order of examples.
-      batch_size: The size of one seed's batch, across all hosts.
-      positions: The places in each batch that this host loads.
-      steps: The consecutive steps to load.
-      random_crop: Whether to take a random resized crop, and not the centre.
-      processes: How many processes decode. With 0, this one does, with a thread for each of its cores.
-
-    Yields:
-      For each step, the images at `positions` of each seed's batch.
-
-    Raises:
-      InputError: Grain is not installed, or an image cannot be read.
     """
     grain = require("grain", "stream", "data.stream")
     store = split.store
