@@ -3,8 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from jaxgate._io.console import output
-from jaxgate.interop.class_names import read_class_names
-from jaxgate.interop.sources import locate_class_names
+from jaxgate.interop.weight_files import locate_class_names, read_class_names
 from jaxgate.runs import import_run
 from jaxgate.runs.importing import NO_HEAD
 

@@ -1,13 +1,17 @@
 """What the publisher of some weights says about them, in a config.json or in the checkpoint itself.
 
-Keys and shapes do not show strides, activations, pooling or how images were prepared. So a config can
-reveal that weights with a plain ResNet's keys belong to a network that computes something else.
+Keys and shapes do not show strides, activations, pooling, classes or how images were prepared. So a config
+can reveal that weights with a plain ResNet's keys belong to a network that computes something else.
 """
 
+import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image
 
 from jaxgate._types import Json
 from jaxgate.config import DataConfig
@@ -15,9 +19,7 @@ from jaxgate.config.tables import Table
 from jaxgate.config.validation import validate
 from jaxgate.errors import InputError
 from jaxgate.interop.checkpoint_files import nested_dicts
-from jaxgate.interop.class_names import names_in
-from jaxgate.interop.published_images import timm_images, transformers_images
-from jaxgate.interop.spellings import words_of
+from jaxgate.interop.networks import words_of
 
 _PLAIN_IN_TIMM = re.compile(
     r"((tv|ssl|swsl|ig|gluon)_)?(wide_)?resnex?t(?P<depth>\d+)(_2|_v1b|_\d+x\d+d)?(\.[\w.-]+)?"
@@ -40,25 +42,86 @@ _IN_TRAINING_SCRIPTS = {"gp", "crop_pct", "model_kwargs", "interpolation"}
 # Scripts name their network under keys such as "arch", "model_name" or "model.backbone.name".
 _ABOUT_THE_NETWORK = re.compile(r"_(arch|architecture|model|net|network|backbone|encoder)_")
 _ABOUT_ANOTHER_THING = re.compile(r"_(teacher|dir|folder|path)_")
+_CLASS_KEYS = (
+    "id2label",
+    "label_names",
+    "labels",
+    "class_names",
+    "classes",
+    "CLASSES",
+    "idx_to_class",
+    "class_to_idx",
+)
+_CLASSES_NESTED_IN = (
+    "pretrained_cfg",
+    "meta",
+    "dataset_meta",
+    "hyper_parameters",
+    "hparams",
+    "args",
+    "config",
+    "cfg",
+)
+_NEVER_CROPPED_FROM = 384  # transformers' processor for ResNets squashes images to this size and above
+_SQUASHING = "Warning: the publisher stretches or pads an image to a square, and jaxgate cuts out its centre"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Published:
-    """What is known about some weights, beyond their keys and shapes.
-
-    Attributes:
-      origin: Where it was read, for messages.
-      data: The `data.*` settings that prepare images as the publisher does.
-      class_names: The names in label order, if there are any.
-      depth: The depth of the network that is described, if that is given.
-      strides: The fields of `ResNet` that put its strides in unusual places.
-    """
+    """What is known about some weights, beyond their keys and shapes."""
 
     origin: str = "the checkpoint"
-    data: Table = field(default_factory=dict)
+    data: Table = field(default_factory=dict)  # the `data.*` settings that prepare images as it does
     class_names: list[str] | None = None
     depth: int | None = None
-    strides: Table = field(default_factory=dict)
+    strides: Table = field(default_factory=dict)  # the fields of `ResNet` that put strides in unusual places
+
+
+def from_config(config: Json, processor: Json, origin: str) -> Published | None:
+    """Reads timm's config.json, or transformers' with its processor's. None for that of anything else."""
+    config = _table(config)
+    _refuse_anti_aliasing(config, origin)
+    try:
+        if "pretrained_cfg" in config or ("architecture" in config and config.keys() & _ALSO_IN_TIMM):
+            published = _from_timm(config, origin)
+        elif config.get("model_type") == "resnet":
+            published = _from_transformers(config, _table(processor), origin)
+        else:
+            return None
+    except InputError:
+        raise
+    except (TypeError, ValueError, LookupError, ZeroDivisionError) as error:
+        raise InputError(f"{origin} has a value of the wrong kind: {error}") from error
+    validate(DataConfig, published.data, prefix=f"{origin} gives an impossible data.")
+    return published
+
+
+def from_checkpoint(entries: Mapping[object, object]) -> Published:
+    """Reads what a training script saved beside the weights, which is often nothing."""
+    origin, saved = Published.origin, _table(entries)
+    _refuse_anti_aliasing(saved, origin)
+    data: Table = {}
+    arguments, meta = _table(saved.get("args")), _table(saved.get("meta"))
+    if arguments.keys() & _IN_TRAINING_SCRIPTS:
+        own_flags = {"global_pool": arguments.get("gp"), "bn_eps": arguments.get("bn_eps")}
+        _refuse_other_arguments(own_flags | dict(_table(arguments.get("model_kwargs"))), origin)
+        data = _training_images(arguments)
+    text = meta.get("cfg", meta.get("config"))  # OpenMMLab keeps its whole config here, as text
+    is_caffe_style = isinstance(text, str) and re.search(r"\bstyle\s*=\s*['\"]caffe", text)
+    return Published(
+        origin, data, names_in(saved), strides={"strides_in": "conv1x1"} if is_caffe_style else {}
+    )
+
+
+def check_file_name(name: str) -> None:
+    """Refuses a file that is named after an anti-aliased ResNet, when no config says what it holds."""
+    if _ANTI_ALIASED.search(name):
+        raise InputError(
+            f"by its name, {name} is an anti-aliased ResNet. jaxgate has no such network, and as a plain "
+            "ResNet these weights would give other predictions. If it is a plain one, rename the file"
+        )
 
 
 def _table(value: object) -> Mapping[str, Json]:
@@ -100,7 +163,7 @@ def _from_timm(config: Mapping[str, Json], origin: str) -> Published:
     _refuse_other_arguments(config, origin)
     _refuse_other_arguments(_table(config.get("model_args")), origin)
     depth = int(plain["depth"]) if plain else None
-    return Published(origin, timm_images(preparation), names_in(config), depth)
+    return Published(origin, _timm_images(preparation), names_in(config), depth)
 
 
 def _from_transformers(config: Mapping[str, Json], processor: Mapping[str, Json], origin: str) -> Published:
@@ -114,7 +177,7 @@ def _from_transformers(config: Mapping[str, Json], processor: Mapping[str, Json]
     depths = config.get("depths")
     layers_per_block = 2 if config.get("layer_type") == "basic" else 3
     depth = sum(depths) * layers_per_block + 2 if depths else None
-    return Published(origin, transformers_images(processor), names_in(config), depth, strides)
+    return Published(origin, _transformers_images(processor), names_in(config), depth, strides)
 
 
 def _flag(config: Mapping[str, Json], key: str) -> bool:
@@ -122,38 +185,6 @@ def _flag(config: Mapping[str, Json], key: str) -> bool:
     if not isinstance(value, int):
         raise ValueError(f"{key} must be true or false; got {value!r:.80}")
     return bool(value)
-
-
-def from_config(config: Json, processor: Json, origin: str) -> Published | None:
-    """Reads the config.json of timm or of transformers.
-
-    Args:
-      config: The file's content.
-      processor: The content of transformers' preprocessor_config.json, or None.
-      origin: What messages call the file.
-
-    Returns:
-      What the file says, or None if it is the config of something else.
-
-    Raises:
-      InputError: It describes a network that jaxgate cannot build, or has a value that makes no sense.
-    """
-    config = _table(config)
-    _refuse_anti_aliasing(config, origin)
-    is_timm = "pretrained_cfg" in config or ("architecture" in config and config.keys() & _ALSO_IN_TIMM)
-    try:
-        if is_timm:
-            published = _from_timm(config, origin)
-        elif config.get("model_type") == "resnet":
-            published = _from_transformers(config, _table(processor), origin)
-        else:
-            return None
-    except InputError:
-        raise
-    except (TypeError, ValueError, LookupError, ZeroDivisionError) as error:
-        raise InputError(f"{origin} has a value of the wrong kind: {error}") from error
-    validate(DataConfig, published.data, prefix=f"{origin} gives an impossible data.")
-    return published
 
 
 def _training_images(arguments: Mapping[str, Json]) -> Table:
@@ -164,46 +195,109 @@ def _training_images(arguments: Mapping[str, Json]) -> Table:
             given["input_size"] = [3, side, side]
         if "val_resize_size" in given:
             given["crop_pct"] = given["val_crop_size"] / given["val_resize_size"]
-        data = timm_images(given)
+        data = _timm_images(given)
         validate(DataConfig, data)
         return data
     return {}
 
 
-def _openmmlab_strides(meta: Mapping[str, Json]) -> Table:
-    """OpenMMLab keeps its whole config in the checkpoint's "meta", as text."""
-    text = meta.get("cfg", meta.get("config"))
-    is_caffe_style = isinstance(text, str) and re.search(r"\bstyle\s*=\s*['\"]caffe", text)
-    return {"strides_in": "conv1x1"} if is_caffe_style else {}
-
-
-def from_checkpoint(entries: Mapping[object, object]) -> Published:
-    """Reads what a training script saved beside the weights.
-
-    Args:
-      entries: The top level of the checkpoint.
-
-    Returns:
-      What they say. That is often nothing.
-
-    Raises:
-      InputError: They describe a network that jaxgate cannot build.
-    """
-    origin, saved = Published.origin, _table(entries)
-    _refuse_anti_aliasing(saved, origin)
-    data: Table = {}
-    arguments = _table(saved.get("args"))
-    if arguments.keys() & _IN_TRAINING_SCRIPTS:
-        own_flags = {"global_pool": arguments.get("gp"), "bn_eps": arguments.get("bn_eps")}
-        _refuse_other_arguments(own_flags | dict(_table(arguments.get("model_kwargs"))), origin)
-        data = _training_images(arguments)
-    return Published(origin, data, names_in(saved), strides=_openmmlab_strides(_table(saved.get("meta"))))
-
-
-def check_file_name(name: str) -> None:
-    """Refuses a file that is named after an anti-aliased ResNet, when no config says what it holds."""
-    if _ANTI_ALIASED.search(name):
-        raise InputError(
-            f"by its name, {name} is an anti-aliased ResNet. jaxgate has no such network, and as a plain "
-            "ResNet these weights would give other predictions. If it is a plain one, rename the file"
+def _side(height: int, width: int) -> int:
+    if height != width:
+        log.warning(
+            "Warning: the network was given %sx%s images, and jaxgate feeds it squares", height, width
         )
+    return width
+
+
+def _without_none(data: Table) -> Table:
+    return {key: value for key, value in data.items() if value is not None}
+
+
+def _timm_images(preparation: Mapping[str, Json]) -> Table:
+    """Reads timm's `pretrained_cfg`. Where it has a size and a crop for testing, those are taken.
+
+    >>> _timm_images({"input_size": [3, 224, 224], "crop_pct": 0.95, "interpolation": "bilinear"})
+    {'interpolation': 'bilinear', 'crop_fraction': 0.95, 'image_size': 224}
+    """
+    data = {key: preparation.get(key) for key in ("mean", "std", "interpolation")}
+    data["crop_fraction"] = preparation.get("test_crop_pct") or preparation.get("crop_pct")
+    training_shape = preparation.get("input_size")
+    shape = preparation.get("test_input_size") or training_shape
+    if shape:
+        _, height, width = shape
+        data["image_size"] = _side(height, width)
+    if training_shape and shape != training_shape:
+        log.info("timm trained it at %s pixels and tests it at %s", training_shape[-1], data["image_size"])
+    if preparation.get("crop_mode") not in (None, "center"):
+        log.warning(_SQUASHING)
+    return _without_none(data)
+
+
+def _processor_side(size: Json) -> int:
+    if not isinstance(size, Mapping):
+        return size
+    return size.get("shortest_edge") or _side(size["height"], size["width"])
+
+
+def _processor_size(processor: Mapping[str, Json]) -> Table:
+    size = processor.get("size")
+    if size is None:
+        return {}
+    side = _processor_side(size)
+    if processor.get("do_center_crop") and processor.get("crop_size"):
+        cropped_side = _processor_side(processor["crop_size"])
+        return {"image_size": cropped_side, "crop_fraction": cropped_side / side}
+    if side >= _NEVER_CROPPED_FROM or (isinstance(size, Mapping) and not size.get("shortest_edge")):
+        log.warning(_SQUASHING)
+        return {"image_size": side, "crop_fraction": 1.0}
+    return {"image_size": side, "crop_fraction": processor.get("crop_pct")}
+
+
+def _transformers_images(processor: Mapping[str, Json]) -> Table:
+    """Reads transformers' preprocessor_config.json.
+
+    >>> _transformers_images({"size": {"shortest_edge": 224}, "crop_pct": 0.875, "resample": 2})
+    {'image_size': 224, 'crop_fraction': 0.875, 'interpolation': 'bilinear'}
+    """
+    data = _processor_size(processor)
+    if processor.get("resample") is not None:
+        data["interpolation"] = Image.Resampling(processor["resample"]).name.lower()
+    moments = {"mean": processor.get("image_mean"), "std": processor.get("image_std")}
+    if not processor.get("do_normalize", True):
+        moments = {"mean": 0.0, "std": 1.0}
+    # jaxgate's mean and std apply to pixels / 255, and the processor's to pixels * rescale_factor.
+    factor = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+    for key, values in _without_none(moments).items():
+        data[key] = [float(value) / (255 * factor) for value in np.ravel(values)]
+    return _without_none(data)
+
+
+def in_label_order(names: object) -> list[str] | None:
+    """Takes a list of names, a table from numbers to names, or a table from names to numbers."""
+    if isinstance(names, Mapping):
+        if all(isinstance(value, int) for value in names.values()):
+            by_number = {str(number): name for name, number in names.items()}
+        else:
+            by_number = {str(number): name for number, name in names.items()}
+        names = [by_number.get(str(label)) for label in range(len(names))]
+    if not isinstance(names, list | tuple) or not names:
+        return None
+    # imagenet_class_index.json gives each class a pair: its WordNet ID and its name.
+    names = [name[-1] if isinstance(name, list) and name else name for name in names]
+    return [str(name) for name in names] if all(isinstance(name, str | int) for name in names) else None
+
+
+def names_in(document: object, depth: int = 3) -> list[str] | None:
+    """The class names in a config or a checkpoint, unless they are only transformers' placeholders.
+
+    >>> names_in({"meta": {"class_to_idx": {"dog": 1, "cat": 0}}})
+    ['cat', 'dog']
+    """
+    if not isinstance(document, Mapping) or not depth:
+        return None
+    for key in _CLASS_KEYS:
+        names = in_label_order(document.get(key))
+        if names and names != [f"LABEL_{label}" for label in range(len(names))]:
+            in_words = _table(document.get("label_descriptions"))  # timm's, for IDs such as n01440764
+            return [str(in_words.get(name, name)) if name[1:].isdigit() else name for name in names]
+    return next(filter(None, (names_in(document.get(key), depth - 1) for key in _CLASSES_NESTED_IN)), None)

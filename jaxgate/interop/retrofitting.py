@@ -1,15 +1,17 @@
-"""Adds gates to a trained network without changing what it computes."""
+"""Adds gates to a trained network without changing what it computes.
+
+A layer's path is its names from the model down. A variable's path is (collection, *layer's path, name).
+"""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
-from typing import TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import traverse_util
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Shaped
 
 from jaxgate._types import PyTree, Variables
@@ -20,10 +22,6 @@ from jaxgate.layers.gate import GATE_PARAMETERS, InstanceGate
 
 _AUTOMATIC_NAME = re.compile(r"(IEBN|BatchNorm|(?:Gated)?(?:Group|Layer)Norm)_\d+")
 _DEFAULT_CALL: Mapping[str, PyTree] = {"train": False}
-
-_Value = TypeVar("_Value")
-
-# A layer's path is its names from the model down. A variable's path is (collection, *layer's path, name).
 
 
 def _former_names(modules: Mapping[Path, nn.Module]) -> dict[Path, str]:
@@ -39,100 +37,48 @@ def _former_names(modules: Mapping[Path, nn.Module]) -> dict[Path, str]:
     return names
 
 
-class _Changes:
-    """How the layers of a model differ from those of its trained predecessor."""
-
-    def __init__(self, modules: Mapping[Path, nn.Module], trained_variables: Collection[Path]) -> None:
-        self._modules = modules
-        self._former_names = _former_names(modules)
-        self._trained_layers = {path[1:-1] for path in trained_variables}
-        self._trained_gates = {path[1:-1] for path in trained_variables if path[-1] == "gate_bias"}
-
-    def new_gate(self, layer: Path) -> InstanceGate | None:
-        """The layer's module, if it has a gate that the trained network lacked."""
-        module = self._modules.get(layer)
-        if isinstance(module, InstanceGate) and layer not in self._trained_gates:
-            return module
-        return None
-
-    def trained_path(self, layer: Path) -> Path:
-        """The path that the layer had in the trained network."""
-        if layer not in self._former_names:
-            return layer
-        # Former names count as if nothing was gated. Once something was, only a new gate needs one.
-        if self._trained_gates and self.new_gate(layer) is None:
-            return layer
-        return (*layer[:-1], self._former_names[layer])
-
-    def is_in_new_weighted_attention(self, layer: Path) -> bool:
-        """Such attention starts with a weight of 0, so whatever is inside it changes no output."""
-        for depth in range(len(layer) + 1):
-            enclosing = layer[:depth]
-            module = self._modules.get(enclosing)
-            is_new = enclosing not in self._trained_layers
-            if is_new and isinstance(module, AttentionBase) and module.residual == "weighted":
-                return True
-        return False
-
-
-def _initial_gate(module: InstanceGate, layer: Path, channels: int) -> float:
+def _undo_gate(module: InstanceGate, layer: Path, name: str, value: np.ndarray) -> np.ndarray:
+    """Divides a norm's scale or bias by its new gate, if the gate will multiply it."""
     gate = 0.0
-    ignores_input = module.gate_scale_init == 0 and module.gate_operator != "identity"
-    if ignores_input:
-        logits = jnp.full(channels, module.gate_bias_init)
-        gate = float(module.activate_gate(logits, (0,))[0])
+    if module.gate_scale_init == 0 and module.gate_operator != "identity":  # so it ignores its input
+        gate = float(module.activate_gate(jnp.full(value.size, module.gate_bias_init), (0,))[0])
     if not gate:
         raise InputError(
             f"the gate of {'/'.join(layer)} does not start as a non-zero constant, so it cannot be undone"
         )
     if not module.use_scale and module.gate_position != "bias":
         raise InputError(f"{'/'.join(layer)} needs use_scale=True to make up for its gate")
-    return gate
-
-
-def _undo_gate(module: InstanceGate, layer: Path, name: str, value: np.ndarray) -> np.ndarray:
-    """Divides a norm's scale or bias by the gate, if the gate will multiply it."""
-    gate = _initial_gate(module, layer, value.size)
-    if module.gate_position in (name, "both"):
-        return (value / gate).astype(value.dtype)
-    return value
-
-
-def _trace(
-    model: nn.Module, example: jax.Array | jax.ShapeDtypeStruct, call: Mapping[str, PyTree]
-) -> tuple[dict[Path, nn.Module], dict[Path, tuple[int, ...]]]:
-    """The model's layers and the shapes of its variables, found without computing anything."""
-    shapes: dict[Path, tuple[int, ...]] = {}
-
-    def initialise() -> None:
-        x = jnp.zeros(example.shape, example.dtype)
-        variables = model.init(jax.random.key(0), x, **call)
-        for path, leaf in traverse_util.flatten_dict(variables).items():
-            shapes[path] = leaf.shape
-
-    modules = called_modules(initialise)
-    return modules, shapes
-
-
-def _without_fresh(variables: Mapping[Path, _Value], fresh: Collection[str]) -> dict[Path, _Value]:
-    prefixes = tuple(f"{layer}/" for layer in fresh)
-    return {path: value for path, value in variables.items() if not "/".join(path[1:]).startswith(prefixes)}
+    return (value / gate).astype(value.dtype) if module.gate_position in (name, "both") else value
 
 
 def _carry_over(
-    trained: Mapping[Path, jax.Array | np.ndarray], shapes: Mapping[Path, tuple[int, ...]], changes: _Changes
+    trained: Mapping[Path, PyTree], shapes: Mapping[Path, tuple[int, ...]], modules: Mapping[Path, nn.Module]
 ) -> dict[Path, np.ndarray]:
     """Gives each trained value its path in the new model. All of them must find a place."""
-    unused = dict(trained)
-    kept = {}
+    trained_layers = {path[1:-1] for path in trained}
+    trained_gates = {path[1:-1] for path in trained if path[-1] == "gate_bias"}
+    new_gates = {
+        layer: module
+        for layer, module in modules.items()
+        if isinstance(module, InstanceGate) and layer not in trained_gates
+    }
+    # Weighted attention starts with a weight of 0, so whatever is inside it changes no output.
+    new_attention = [
+        layer
+        for layer, module in modules.items()
+        if isinstance(module, AttentionBase) and module.residual == "weighted" and layer not in trained_layers
+    ]
+    former_names, unused, kept = _former_names(modules), dict(trained), {}
     for path, shape in shapes.items():
         collection, layer, name = path[0], path[1:-1], path[-1]
-        new_gate = changes.new_gate(layer)
-        if new_gate is not None and name in GATE_PARAMETERS:
+        if layer in new_gates and name in GATE_PARAMETERS:
             continue
-        source = (collection, *changes.trained_path(layer), name)
+        source = path
+        # Former names count as if nothing was gated. Once something was, only a new gate needs one.
+        if layer in former_names and (layer in new_gates or not trained_gates):
+            source = (*path[:-2], former_names[layer], name)
         if source not in unused:
-            if changes.is_in_new_weighted_attention(layer):
+            if any(layer[: len(attention)] == attention for attention in new_attention):
                 continue
             raise InputError(
                 f"the trained network has no {'/'.join(path)}. Only gates, attention with a weighted "
@@ -141,12 +87,10 @@ def _carry_over(
         value = np.asarray(unused.pop(source))
         if value.shape != shape:
             raise InputError(f"{'/'.join(path)} has shape {shape}, but {value.shape} in the trained network")
-        if new_gate is not None and collection == "params":
-            value = _undo_gate(new_gate, layer, name, value)
-        kept[path] = value
+        is_gated = layer in new_gates and collection == "params"
+        kept[path] = _undo_gate(new_gates[layer], layer, name, value) if is_gated else value
     if unused:
-        left_over = next(iter(unused))
-        raise InputError(f"the model has no place for the trained {'/'.join(left_over)}")
+        raise InputError(f"the model has no place for the trained {'/'.join(next(iter(unused)))}")
     return kept
 
 
@@ -157,30 +101,21 @@ def transplant(
     fresh: Collection[str] = (),
     **call: PyTree,
 ) -> Callable[[Mapping[str, PyTree]], Variables]:
-    """Checks once that trained variables fit a model, so that many seeds can start from them.
+    """`retrofit` for many seeds: a function that lays the trained variables over a seed's initial ones."""
+    shapes: dict[Path, tuple[int, ...]] = {}
 
-    Args:
-      model: The trained model, with gates or with weighted attention layers added.
-      trained: The variables of the model before that change.
-      example: A batch of inputs, or only its shape and type.
-      fresh: The paths of layers that keep their initial variables, such as `["head"]`.
-      **call: The model's other call arguments. The default is `train=False`.
+    def not_fresh(variables: Mapping[str, PyTree]) -> dict[Path, PyTree]:
+        leaves, prefixes = flatten_dict(dict(variables)), tuple(f"{layer}/" for layer in fresh)
+        return {path: leaf for path, leaf in leaves.items() if not "/".join(path[1:]).startswith(prefixes)}
 
-    Returns:
-      A function that takes the model's initial variables, and lays the trained ones over them.
+    def initialise() -> None:
+        x = jnp.zeros(example.shape, example.dtype)
+        initial = not_fresh(model.init(jax.random.key(0), x, **(call or _DEFAULT_CALL)))
+        shapes.update({path: leaf.shape for path, leaf in initial.items()})
 
-    Raises:
-      InputError: The variables do not fit the model, or the change would alter its outputs.
-    """
-    modules, shapes = _trace(model, example, call or _DEFAULT_CALL)
-    trained_values = _without_fresh(traverse_util.flatten_dict(dict(trained)), fresh)
-    changes = _Changes(modules, trained_values.keys())
-    kept = _carry_over(trained_values, _without_fresh(shapes, fresh), changes)
-
-    def lay_over(initial: Mapping[str, PyTree]) -> Variables:
-        return traverse_util.unflatten_dict(traverse_util.flatten_dict(dict(initial)) | kept)
-
-    return lay_over
+    modules = called_modules(initialise)  # which only traces it
+    kept = _carry_over(not_fresh(trained), shapes, modules)
+    return lambda initial: unflatten_dict(flatten_dict(dict(initial)) | kept)
 
 
 def retrofit(
@@ -224,10 +159,5 @@ def retrofit(
       True
     """
     lay_over = transplant(model, trained, example, fresh, **call)
-
-    @jax.jit
-    def initialise(key: jax.Array, x: jax.Array) -> Mapping[str, PyTree]:
-        return model.init(key, x, **(call or _DEFAULT_CALL))
-
-    initial = initialise(jax.random.key(seed), example)
-    return jax.tree.map(jnp.asarray, lay_over(initial))
+    initialise = jax.jit(lambda key, x: model.init(key, x, **(call or _DEFAULT_CALL)))
+    return jax.tree.map(jnp.asarray, lay_over(initialise(jax.random.key(seed), example)))

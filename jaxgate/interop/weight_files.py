@@ -1,29 +1,157 @@
-"""Reads one state dict from a file or from Hugging Face, and writes safetensors."""
+"""Finds the files of some weights, on disk or on Hugging Face, and reads and writes plain state dicts."""
 
 import json
 import logging
+import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
+import safetensors.numpy
 from flax import traverse_util
 
 from jaxgate._io.storage import RESULTS_FORMAT, Location, write_file
 from jaxgate._types import Json, PyTree
-from jaxgate.errors import InputError
+from jaxgate.config.files import read_text
+from jaxgate.errors import InputError, require
 from jaxgate.interop.checkpoint_files import USUAL_KEYS, Arrays, Checkpoint, read_checkpoint
-from jaxgate.interop.choosing import choose_network
-from jaxgate.interop.sources import locate
-from jaxgate.interop.spellings import unwrapped
+from jaxgate.interop.conversion import StateDict
+from jaxgate.interop.networks import choose_network, list_some, unwrapped
+from jaxgate.interop.published import (
+    Published,
+    check_file_name,
+    from_checkpoint,
+    from_config,
+    in_label_order,
+    names_in,
+)
 
-if TYPE_CHECKING:
-    import jax
-    import torch
-
-StateDict: TypeAlias = Mapping[str, "np.ndarray | jax.Array | torch.Tensor"]
-"""A network's weights under their PyTorch names, and in PyTorch's layouts."""
+_CONFIG = "config.json"
+_PROCESSOR = "preprocessor_config.json"
+_USUAL_FILES = ("model.safetensors", "pytorch_model.bin")
+_SUFFIXES = (".pth", ".th", ".pt", ".bin", ".tar", ".ckpt", ".npz", ".safetensors")
+_SUFFIXES_OF_NAMES = (".txt", ".json", ".csv", ".names")
 
 log = logging.getLogger(__name__)
+
+
+def _read_json(path: Path) -> Json:
+    """Reads a small JSON file. Raises InputError if it is too large or cannot be parsed."""
+    text = read_text(path)
+    try:
+        return json.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be parsed") from None
+    except ValueError as error:
+        raise InputError(f"{path} cannot be parsed: {error}") from None
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    """A local file of weights, with the config.json and preprocessor_config.json beside it, if any."""
+
+    weights: Path
+    config: Path | None = None
+    processor: Path | None = None
+
+    @cached_property
+    def settings(self) -> Json:
+        return _read_json(self.config) if self.config else None
+
+    def published(self, checkpoint: Checkpoint) -> Published:
+        """What the config says about the weights, and where it is silent, what the checkpoint says."""
+        saved = from_checkpoint(checkpoint.entries)
+        processor = _read_json(self.processor) if self.processor else None
+        described = from_config(self.settings, processor, str(self.config))
+        if described is None:
+            if self.config:
+                log.warning(
+                    "Warning: ignored %s, as it is no ResNet's config from timm or transformers", self.config
+                )
+            check_file_name(self.weights.name)
+            return saved
+        read = " and ".join(path.name for path in (self.config, self.processor) if path)
+        log.info("Read %s beside the weights", read)
+        # A training script's own classes belong to these very weights, whichever config lies beside them.
+        class_names = saved.class_names or described.class_names
+        data, strides = saved.data | described.data, saved.strides | described.strides
+        return replace(described, data=data, class_names=class_names, strides=strides)
+
+
+def _file_in(folder: Path) -> Path:
+    names = [path.name for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and path.is_file()]
+    usual = [name for name in _USUAL_FILES if name in names]
+    if not usual and len(names) != 1:
+        found = (
+            f"several files of weights, so name one: {list_some(names)}" if names else "no file of weights"
+        )
+        raise InputError(f"the folder {folder} holds {found}")
+    weights = folder / (usual or names)[0]
+    log.info("Took %s", weights)
+    return weights
+
+
+def _hub_name(source: str) -> str | None:
+    """The repository that some text names. None if it looks like a file, which is never sought online."""
+    name = re.sub(r"^hf([-_]hub)?:", "", source)
+    is_file_name = name.lower().endswith(_SUFFIXES + _SUFFIXES_OF_NAMES)
+    return name if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not is_file_name else None
+
+
+def _fetch(repository: str, *alternatives: str) -> Path:
+    """Downloads the first of some files that a repository on Hugging Face has."""
+    hub = require("huggingface_hub", "hub", "importing by name")
+    errors = []
+    for file in alternatives:
+        try:
+            return Path(hub.hf_hub_download(repository, file))
+        except Exception as error:  # the client's errors have no common class
+            errors.append(error)
+    cause = str(errors[0]).strip().partition("\n")[0]
+    raise InputError(f"cannot fetch {repository} from Hugging Face: {cause} A downloaded file works too")
+
+
+def locate(source: str) -> WeightFiles:
+    """The files of a file of weights, of its folder, or of a repository such as `timm/resnet18.a1_in1k`."""
+    path = Path(source).expanduser()
+    if path.is_file() or path.is_dir():
+        weights = path if path.is_file() else _file_in(path)
+        beside = map(weights.with_name, (_CONFIG, _PROCESSOR))
+        return WeightFiles(weights, *(file if file.is_file() else None for file in beside))
+    repository = _hub_name(source)
+    if repository is None:
+        raise InputError(
+            f"{source!r} is neither a file nor a Hugging Face name such as timm/resnet18.a1_in1k"
+        )
+    files = WeightFiles(config=_fetch(repository, _CONFIG), weights=_fetch(repository, *_USUAL_FILES))
+    if isinstance(files.settings, dict) and "model_type" in files.settings:
+        with suppress(InputError):  # without it, the import says which settings it assumed
+            return replace(files, processor=_fetch(repository, _PROCESSOR))
+    return files
+
+
+def locate_class_names(source: str) -> Path:
+    """The file that `--classes` means: a local one, or the config.json of a repository on Hugging Face."""
+    path, repository = Path(source).expanduser(), _hub_name(source)
+    if repository is None or path.parent.is_dir():
+        return path
+    return _fetch(repository, _CONFIG)
+
+
+def read_class_names(path: Path) -> list[str]:
+    """Reads a name from each line, or a .json list, table or config. A name may occur twice."""
+    if not path.is_file():
+        raise InputError(f"--classes: {path} is not a file")
+    if path.suffix.lower() != ".json":
+        return [line.strip() for line in read_text(path).split("\n") if line.strip()]
+    document = _read_json(path)
+    names = names_in(document) or in_label_order(document)
+    if names is None:
+        raise InputError(f"{path} must hold a list of class names, or a table that numbers them from 0")
+    return names
 
 
 def _main_state_dict(checkpoint: Checkpoint) -> Arrays:
@@ -85,8 +213,6 @@ def write_safetensors(
       >>> list(weights)
       ['params/head/bias']
     """
-    import safetensors.numpy
-
     leaves = traverse_util.flatten_dict(dict(variables), sep="/")
     arrays = {name: np.array(leaf, order="C") for name, leaf in leaves.items()}
     entries = {"jaxgate_format": RESULTS_FORMAT, **description}

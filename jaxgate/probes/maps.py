@@ -1,27 +1,80 @@
-"""Pictures of what attention layers and blocks do, as arrays by layer name."""
+"""Pictures of what a network looks at, as arrays: Grad-CAM, attention, gates and branches."""
 
-from typing import TypedDict
+from collections.abc import Sequence
+from typing import TypeAlias, TypedDict
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float, Int
 
 from jaxgate._types import Variables
 from jaxgate.errors import InputError
-from jaxgate.probes.taps import Images, layer_outputs, layer_shapes, sown
+from jaxgate.probes.taps import Images, check_layers, layer_outputs, layer_shapes, run_tapped, sown
+
+Classes: TypeAlias = int | Sequence[int] | Int[Array | np.ndarray, " images"]
+"""One class for all the images, or one for each."""
 
 
-class GateMaps(TypedDict, total=False):
-    """The gates that one layer applied to each image.
+def grad_cam(
+    model: nn.Module,
+    variables: Variables,
+    images: Images,
+    layer: str | None = None,
+    classes: Classes | None = None,
+) -> Float[np.ndarray, "images rows columns"]:
+    """Shows where a model finds its evidence for a class (Selvaraju et al., arXiv 1610.02391).
 
-    Attributes:
-      channel_gate: The gate on each channel.
-      spatial_gate: The gate on each pixel. Squeeze-and-excitation has none.
+        weight[c] = mean over pixels of d logit / d A[c]
+        map       = relu(sum over channels of weight[c] * A[c])
+
+    Here A is a layer's feature maps. Each map is scaled to a peak of 1, so brightness cannot be compared
+    between images.
+
+    Args:
+      model: A model whose `__call__(x, *, train)` returns logits.
+      variables: The model's variables.
+      images: The normalised images.
+      layer: The layer's name. The default is the last layer that puts out feature maps.
+      classes: One class, or one for each image. The default is each image's predicted class.
+
+    Returns:
+      A map for each image, at the layer's resolution. A map with no positive value is all zeros.
+
+    Raises:
+      InputError: The model has no such layer or class, or no layer that puts out feature maps.
+
+    Examples:
+      >>> import jaxgate
+      >>> model = jaxgate.create_model("resnet8", num_classes=10, width=4)
+      >>> images = jax.random.normal(jax.random.key(0), (2, 8, 8, 3))
+      >>> variables = jax.jit(lambda: model.init(jax.random.key(1), images, train=False))()
+      >>> grad_cam(model, variables, images, layer="stage2", classes=3).shape
+      (2, 4, 4)
     """
+    shapes = {
+        name: shape for name, shape in layer_shapes(model, variables, images).items() if len(shape) == 4
+    }
+    if not shapes:
+        raise InputError("Grad-CAM needs a layer that puts out NHWC feature maps, and this model has none")
+    layer = layer or list(shapes)[-1]
+    check_layers([layer], shapes)
 
-    channel_gate: Float[np.ndarray, "images channels"]
-    spatial_gate: Float[np.ndarray, "images rows columns"]
+    def evidence(nudge: Array, variables: Variables, images: Images) -> tuple[Array, Array]:
+        logits, outputs = run_tapped(model, variables, images, lambda name, _: name == layer, {layer: nudge})
+        if classes is not None and not np.isin(classes, range(logits.shape[-1])).all():
+            raise InputError(f"classes must lie in 0 to {logits.shape[-1] - 1}; got {classes}")
+        chosen = logits.argmax(-1) if classes is None else jnp.broadcast_to(jnp.asarray(classes), len(logits))
+        return jnp.take_along_axis(logits, chosen[:, None], -1).sum(), outputs[layer]
+
+    gradient_and_maps = jax.jit(jax.grad(evidence, has_aux=True))
+    gradient, maps = gradient_and_maps(jnp.zeros(shapes[layer]), variables, images)
+    channel_weights = np.asarray(gradient).mean((1, 2), keepdims=True)
+    weighted_sum = (channel_weights * np.asarray(maps, np.float32)).sum(-1)
+    cam = np.maximum(weighted_sum, 0)
+    peak = cam.max((1, 2), keepdims=True)
+    return cam / np.where(peak > 0, peak, 1)
 
 
 def attention_maps(
@@ -60,13 +113,23 @@ def attention_maps(
     maps = {}
     for (layer, _), (query, key) in collect(variables, images).items():
         rows, columns = shapes[layer][1:3]
-        layer_row = row * rows // height
-        layer_column = column * columns // width
-        position = layer_row * columns + layer_column
+        position = (row * rows // height) * columns + column * columns // width
         scores = (query[:, :, position, None] * key).sum(-1)
         weights = np.asarray(jax.nn.softmax(scores))
         maps[layer] = weights.reshape(*weights.shape[:2], rows, columns)
     return maps
+
+
+class GateMaps(TypedDict, total=False):
+    """The gates that one layer applied to each image.
+
+    Attributes:
+      channel_gate: The gate on each channel.
+      spatial_gate: The gate on each pixel. Squeeze-and-excitation has none.
+    """
+
+    channel_gate: Float[np.ndarray, "images channels"]
+    spatial_gate: Float[np.ndarray, "images rows columns"]
 
 
 def cbam_gates(model: nn.Module, variables: Variables, images: Images) -> dict[str, GateMaps]:
@@ -108,8 +171,5 @@ def branch_maps(
       The output of each block's branch, by the block's name.
     """
     branches = [name for name in layer_shapes(model, variables, images) if name.endswith("/branch")]
-    first_branches = branches[:blocks]
-    if not first_branches:
-        return {}
-    outputs = layer_outputs(model, variables, images, first_branches)
+    outputs = layer_outputs(model, variables, images, branches[:blocks]) if branches else {}
     return {name.removesuffix("/branch"): np.asarray(x, np.float32) for name, x in outputs.items()}

@@ -112,15 +112,7 @@ def layer_shapes(
 
 
 def check_layers(names: Collection[str], known: Collection[str]) -> None:
-    """Refuses the name of a layer that the model does not have.
-
-    Args:
-      names: The names that were asked for.
-      known: The names of the model's layers.
-
-    Raises:
-      InputError: A name is unknown. The message offers the nearest one.
-    """
+    """Refuses the name of a layer that the model does not have."""
     for name in names:
         if name not in known:
             raise InputError(f"the model has no layer {name!r}. {suggestion(name, known)}")
@@ -165,22 +157,10 @@ def layer_outputs(
 def sown(
     model: nn.Module, variables: Variables, images: Images, kinds: Collection[str]
 ) -> dict[tuple[str, str], PyTree]:
-    """Collects what layers record in the collection "intermediates", in evaluation mode.
-
-    Args:
-      model: A model whose `__call__(x, *, train)` returns logits.
-      variables: The model's variables.
-      images: The normalised images.
-      kinds: The names under which the values were recorded, such as "channel_gate".
-
-    Returns:
-      What each layer recorded at its first call, in float32, by the layer's name and the kind.
-    """
+    """What layers record in "intermediates" at their first call, in float32, by layer and kind."""
     _, state = model.apply(variables, images, train=False, mutable=["intermediates"])
-    recorded = traverse_util.flatten_dict(state.get("intermediates", {}))
-    found = {}
-    for (*layer_path, kind), by_call in recorded.items():
-        if kind in kinds:
-            layer = "/".join(layer_path)
-            found[layer, kind] = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), by_call[0])
-    return found
+    return {
+        ("/".join(layer), kind): jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), by_call[0])
+        for (*layer, kind), by_call in traverse_util.flatten_dict(state.get("intermediates", {})).items()
+        if kind in kinds
+    }

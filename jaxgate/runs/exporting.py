@@ -20,7 +20,7 @@ from jaxgate.data import Preprocessing
 from jaxgate.errors import InputError
 from jaxgate.interop import write_safetensors
 from jaxgate.interop.checkpoint_files import read_safetensors
-from jaxgate.interop.torch_architecture import ANY_RESNET
+from jaxgate.interop.conversion import ANY_RESNET
 from jaxgate.models import build_model, check_model
 from jaxgate.runs.checkpoints import restore_into
 from jaxgate.runs.stored_run import StoredRun

@@ -17,10 +17,10 @@ from jaxgate.config.validation import validate
 from jaxgate.data import Preprocessing
 from jaxgate.errors import InputError
 from jaxgate.interop.checkpoint_files import read_checkpoint
+from jaxgate.interop.conversion import Converted, convert, with_two_logits
+from jaxgate.interop.networks import list_some
 from jaxgate.interop.published import Published
-from jaxgate.interop.sources import WeightFiles, locate
-from jaxgate.interop.spellings import list_some
-from jaxgate.interop.torch_names import Converted, convert, with_two_logits
+from jaxgate.interop.weight_files import WeightFiles, locate
 from jaxgate.models import check_model, count_parameters
 from jaxgate.runs.checkpoints import SeedCheckpoints, restore_into
 from jaxgate.runs.claims import RunIdentity, check_claim, claim

@@ -94,7 +94,7 @@ def test_mixed_sizes_become_their_typical_square(tmp_path):
 def test_the_cache_is_used_until_a_file_changes(tmp_path, monkeypatch):
     before = load(write(tmp_path)).describe()
     with monkeypatch.context() as patch:
-        patch.setattr(images, "opened", None)
+        patch.setattr(images, "_opened", None)
         assert load(tmp_path).describe() == before
     Image.new("RGB", (8, 8)).save(tmp_path / "cat" / "00000.png")
     assert load(tmp_path).describe() != before

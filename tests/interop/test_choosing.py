@@ -7,9 +7,7 @@ from hypothesis import strategies as st
 
 from jaxgate import InputError
 from jaxgate.interop.checkpoint_files import Checkpoint
-from jaxgate.interop.choosing import choose_network
-from jaxgate.interop.heads import find_head
-from jaxgate.interop.torch_architecture import features_of
+from jaxgate.interop.networks import choose_network, find_head
 from tests.interop.networks import (
     as_in_the_paper,
     as_sequential,
@@ -28,7 +26,7 @@ ONE = np.ones(1)
 
 def taken(arrays, name=None, entries=None):
     network = choose_network(Checkpoint({"": arrays}, entries or {}), name)
-    return network.backbone | (find_head(network, features_of(network.backbone)) or {})
+    return network.backbone | (find_head(network, FEATURES) or {})
 
 
 def assert_same(found, expected):

@@ -6,9 +6,8 @@ import pytest
 
 from jaxgate import InputError
 from jaxgate.interop.checkpoint_files import Checkpoint
-from jaxgate.interop.class_names import read_class_names
 from jaxgate.interop.published import from_checkpoint, from_config
-from jaxgate.interop.sources import locate, locate_class_names
+from jaxgate.interop.weight_files import locate, locate_class_names, read_class_names
 
 TIMM = {"architecture": "resnet18", "pretrained_cfg": {"input_size": [3, 224, 224], "crop_pct": 0.95}}
 TRANSFORMERS = {"model_type": "resnet", "depths": [3, 4, 6, 3]}
