@@ -237,7 +237,9 @@ def read_deep(file: ImageFile, name: str) -> tuple[DeepImage | None, bool]:
             return _from_bands(bands, bands.shape[-1] in (2, 4), orientation), False
         if start.startswith((b"P2", b"P5", b"Pf", b"GIF")):  # a grey PPM may be deep, and a GIF animated
             with _opened(stream, name) as image:
-                deep = DeepImage(np.atleast_3d(image)) if image.mode.startswith(("I", "F")) else None
+                deep = (
+                    DeepImage(np.atleast_3d(np.array(image))) if image.mode.startswith(("I", "F")) else None
+                )
                 return deep, getattr(image, "is_animated", False)
         return None, False
 

@@ -100,6 +100,7 @@ def test_bad_weight_files_are_named(cli, tmp_path, name):
     assert name in cli("import", tmp_path / name, "--out", tmp_path / "run", status=2)
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_pretrained_network(cli, tmp_path, reference):
     cli("import", reference / "cbam8.npz", "data.image_size=4", "--out", tmp_path / "source")
     settings = {

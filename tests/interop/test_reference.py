@@ -54,6 +54,7 @@ def float64():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_gradients_and_three_steps(fixtures, float64, name):
     reference, weights, alpha = load(fixtures, name)

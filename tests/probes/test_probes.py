@@ -115,6 +115,7 @@ def test_cbams_gates_are_the_ones_that_it_applied():
     )
 
 
+@pytest.mark.slow
 def test_explain_draws_runs_side_by_side(cli, tmp_path, fixtures):
     for name in ("mha8", "cbam8"):
         cli("import", fixtures / "reference" / f"{name}.npz", "data.image_size=8", "--out", tmp_path / name)
