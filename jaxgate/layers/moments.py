@@ -38,9 +38,9 @@ def example_mean(
     """Averages each example over `axes`. One that is masked whole has a mean of 0."""
     if mask is None:
         return x.mean(axes, keepdims=True)
-    sums = _sum(x, axes, mask)
-    counts = _sum(jnp.ones_like(x), axes, mask)
-    return sums / jnp.maximum(counts, 1)
+    wide = at_least_float32(x)  # in float16, a sum or even a count can pass the largest number
+    means = _sum(wide, axes, mask) / jnp.maximum(_sum(jnp.ones_like(wide), axes, mask), 1)
+    return means.astype(jnp.result_type(x, float))
 
 
 def mean_so_far(

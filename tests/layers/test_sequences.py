@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import jaxgate
 from jaxgate._kernels import attention
 from jaxgate.testing import assert_causal
-from tests.helpers import forward, normal, random_variables, value_and_gradients
+from tests.helpers import forward, normal, random_variables, relative_error, value_and_gradients
 
 SHAPES = {"1d": (3, 5, 4), "2d": (3, 3, 2, 4), "3d": (3, 3, 2, 2, 4)}
 CAUSAL = {
@@ -206,3 +206,13 @@ def test_assert_causal_reads_several_axes_row_by_row():
     assert_causal(lambda x: x.cumsum(1).cumsum(2), x, axis=(1, 2))
     with pytest.raises(AssertionError, match="from position 1 on"):
         assert_causal(lambda x: x[:, :, ::-1], x, axis=(1, 2))
+
+
+@pytest.mark.parametrize("name", [*MASKED, *VARIANTS])
+def test_in_float16_a_masked_sum_or_count_may_pass_the_largest_number(name):
+    layer = (MASKED | VARIANTS)[name]
+    length = 400 if name in ("self", "causal_mha") else 70_000  # their scores grow with its square
+    x = np.random.RandomState(0).uniform(0.5, 3.5, (2, length, 4)).astype(np.float16)
+    variables, mask = random_variables(layer, x), np.arange(length) < np.array([[length], [length - 9]])
+    found = forward(layer.clone(dtype=jnp.float16), variables, x, mask=mask)
+    assert relative_error(found, forward(layer, variables, x.astype(np.float32), mask=mask)) < 0.01
