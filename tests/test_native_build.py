@@ -1,5 +1,6 @@
 """Building and caching the C++ kernels. A one-line source stands in for theirs, which is slow to build."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -44,6 +45,20 @@ def test_a_damaged_library_is_built_again(builds, tmp_path):
     library.write_bytes(whole[:1000])
     assert build.open_library().answer() == 1 and builds() == 2
     assert library.read_bytes() == whole
+
+
+def test_a_library_in_another_users_cache_is_never_loaded(builds, tmp_path, monkeypatch):
+    build.open_library()
+    (tmp_path / "cache é").chmod(0o777)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    library = build.open_library()
+    assert library.answer() == 1 and builds() == 2 and "cache é" not in library._name
+
+
+def test_a_library_that_others_could_have_changed_is_built_again(builds, tmp_path):
+    build.open_library()
+    (tmp_path / "cache é" / "kernels").chmod(0o777)
+    assert build.open_library().answer() == 1 and builds() == 2
 
 
 def test_a_cache_that_cannot_be_written_is_done_without(builds, tmp_path):

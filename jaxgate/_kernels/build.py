@@ -19,14 +19,17 @@ import jax
 import jaxlib
 from filelock import FileLock
 
-from jaxgate._io.cache import mark_used
-from jaxgate._io.storage import cache_folder, digest, write_file
+from jaxgate._io.cache import mark_used, private_folder
+from jaxgate._io.storage import digest, write_file
 from jaxgate.errors import RunError
 
 _KERNELS = (
     "conv",
     "conv_input_gradient",
     "conv_kernel_gradient",
+    "pooled_conv",
+    "pooled_conv_kernel_gradient",
+    "unpool",
     "moments",
     "affine_gradients",
     "attention",
@@ -65,21 +68,23 @@ def load() -> bool:
 def open_library() -> ctypes.CDLL:
     """Opens the compiled kernels from the cache, and builds them if they are not there.
 
-    A cache that cannot be written costs a build in each process.
+    A cache that cannot be written, or that is not private to this user, costs a build in each process.
     """
     compiler = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
     build_key = _build_key(compiler)
-    folder = cache_folder() / "kernels" / build_key
-    mark_used(folder)
     with ExitStack() as stack:
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        try:
+            folder = private_folder("kernels") / build_key
+            folder.mkdir(exist_ok=True)
             stack.enter_context(FileLock(folder / "lock"))
+        except OSError:
+            folder = scratch
+        mark_used(folder)
         if cached := _find(folder):
             return ctypes.CDLL(str(cached))
         log.info("Building the CPU kernels, once for this machine")
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        built = Path(scratch, "kernels.so")
+        built = scratch / "kernels.so"
         _run(*compiler, "-shared", "-isystem", jax.ffi.include_dir(), _MAIN, "-o", built)
         with suppress(OSError, RunError):
             write_file(folder / _checked_name(built), built.read_bytes())

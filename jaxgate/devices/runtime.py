@@ -7,9 +7,8 @@ import warnings
 
 import jax
 
-from jaxgate._io.cache import prune_cache
+from jaxgate._io.cache import private_folder, prune_cache
 from jaxgate._io.machine import has_accelerator_plugin
-from jaxgate._io.storage import cache_folder
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
@@ -24,9 +23,8 @@ def cache_compilations() -> None:
     prune_cache()
     if jax.distributed.is_initialized():
         return  # if one host found a program in its own cache, those that compile it could wait for ever
-    folder = cache_folder() / "compiled"
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = private_folder("compiled")
     except OSError:
         return
     if jax.config.jax_compilation_cache_dir is None and os.access(folder, os.W_OK):
