@@ -22,6 +22,7 @@ __all__ = [
     "SelfAttention",
     "SqueezeExcite",
     "create_model",
+    "fast_paths",
     "load_run",
     "quotient_activation",
 ]

@@ -13,6 +13,7 @@ from . import stats as stats
 from . import study as study
 from . import testing as testing
 from . import training as training
+from ._kernels.dispatch import fast_paths as fast_paths
 from .errors import InputError as InputError
 from .layers import CBAM as CBAM
 from .layers import ECA as ECA

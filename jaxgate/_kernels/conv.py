@@ -1,61 +1,91 @@
-"""A convolution whose kernel gradient, on CPU, is a matrix product over cache-sized chunks.
+"""Stand-ins for `lax.conv_general_dilated` that take a fast form where there is one.
 
-XLA's own form first transposes both operands, and fuses the norm's backward pass into that strided
-copy, which then takes half of a training step. It serves where the C++ kernels do not. Other
-platforms keep XLA's form.
+Without the C++ kernels, a CPU takes the kernel's gradient as a matrix product over cache-sized chunks. XLA's
+own form first transposes both operands, and fuses the norm's backward pass into that strided copy, which
+then takes half of a training step. Other platforms keep XLA's form.
 """
 
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
-from typing import TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from jaxgate._kernels import native, switch
 from jaxgate._kernels.switch import largest_divisor, wide_type
+from jaxgate._types import PyTree
 
 _PIXELS_PER_CHUNK = 4096
 _LAYOUT = ("NHWC", "HWIO", "NHWC")
+_PANEL = 16  # the channels that the C++ kernels take at once
+_WIDEST_POINTWISE = 256
+
+Padding = str | Sequence[tuple[int, int]]
 
 
-class ConvOptions(TypedDict):
-    """The keywords that `flax.linen.Conv` passes on to `lax.conv_general_dilated`."""
+def any_conv(x: Array, kernel: Array, strides: Sequence[int], padding: Padding, **options: PyTree) -> Array:
+    """For any convolution of Flax's. It goes to the C++ kernels if they can serve it, and else to XLA."""
+    plain = partial(lax.conv_general_dilated, window_strides=strides, padding=padding, **options)
+    if not (native.applies(x, kernel) and _is_ordinary(x, kernel, strides, options)):
+        return plain(x, kernel)
+    output = jax.eval_shape(plain, x, kernel)  # also raises XLA's own errors
+    if isinstance(padding, str):
+        padding = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
+    (top, bottom), (left, right) = padding
+    if min(top, bottom, left, right) < 0 or not output.size or output.dtype != x.dtype:
+        return plain(x, kernel)
+    geometry = native.Geometry((x.shape, kernel.shape, output.shape), int(strides[0]), int(top), int(left))
+    return native.conv(*_varying_alike(x, kernel), geometry)
 
-    lhs_dilation: Sequence[int] | None
-    rhs_dilation: Sequence[int] | None
-    dimension_numbers: lax.ConvDimensionNumbers
-    feature_group_count: int
-    precision: lax.PrecisionLike
+
+def _is_ordinary(x: Array, kernel: Array, strides: Sequence[int], options: PyTree) -> bool:
+    """Whether it is over images, with a square kernel and stride, and has no groups and no dilation."""
+    is_square = x.ndim == 4 and kernel.shape[0] == kernel.shape[1] and strides[0] == strides[1]
+    dilations = [*(options.get("lhs_dilation") or ()), *(options.get("rhs_dilation") or ())]
+    factors = [options.get("feature_group_count", 1), *dilations]
+    is_sharded = any(axis for a in (x, kernel) for axis in jax.typeof(a).sharding.spec)
+    return is_square and set(factors) == {1} and not is_sharded and options.get("out_sharding") is None
 
 
-def conv_general_dilated(
-    x: Float[Array, "batch height width channels"],
-    kernel: Float[Array, "size size group_channels features"],
-    strides: Sequence[int],
-    padding: str | Sequence[tuple[int, int]],
-    **options: Unpack[ConvOptions],
-) -> Float[Array, "batch rows columns features"]:
-    """Stands in for `lax.conv_general_dilated` in the convolutions that `layers.common.conv` makes.
+def _varying_alike(x: Array, kernel: Array) -> tuple[Array, Array]:
+    """Under shard_map, marks each as varying over the other's devices too, as its gradient will."""
+    return x + jnp.zeros_like(kernel)[0, 0, 0, 0], kernel + jnp.zeros_like(x)[0, 0, 0, 0]
 
-    It suits no others, because the fast forms assume their shape and padding, and no dilation.
-    """
-    stride = strides[0]
-    use_native = native.applies(x, kernel)
-    has_a_centre = len(kernel) % 2 == 1
-    suits_chunks = x.size > 0 and has_a_centre and (len(kernel) <= 3 or stride == 1)
-    has_fast_form = (use_native or suits_chunks) and options["feature_group_count"] == 1
-    if not (switch.enabled() and has_fast_form):
-        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
 
-    # Under shard_map this marks the kernel as varying like x, which its gradient will be.
-    kernel = kernel + jnp.zeros_like(x)[0, 0, 0, 0]
-    if use_native:
-        return native.conv(x, kernel, stride)
-    return _conv(x, kernel, stride)
+def centred_conv(
+    x: Array, kernel: Array, strides: Sequence[int], padding: Padding, **options: PyTree
+) -> Array:
+    """For `layers.common.conv`, which pads by half the kernel. This has a fast form without C++ too."""
+    size, stride = len(kernel), strides[0]
+    suits_chunks = x.size > 0 and size % 2 == 1 and (size <= 3 or stride == 1)
+    needs_chunks = switch.enabled() and not native.applies(x, kernel)
+    if needs_chunks and suits_chunks and _is_ordinary(x, kernel, strides, options):
+        return _conv(*_varying_alike(x, kernel), stride)
+    return any_conv(x, kernel, strides, padding, **options)
+
+
+def pooled_conv(
+    x: Array, kernel: Array, strides: Sequence[int], padding: Padding, **options: PyTree
+) -> Array:
+    """A convolution with a 3x3 kernel at stride 1, padded by 0 or 1, and then a 2x2 max pool."""
+    border = int(padding[0][0])
+    if native.applies(x, kernel) and not any(width % _PANEL for width in kernel.shape[2:]):
+        return native.pooled_conv(*_varying_alike(x, kernel), border)
+    y = (centred_conv if border else any_conv)(x, kernel, strides, padding, **options)
+    return lax.reduce_window(y, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+
+
+def pointwise(x: Array, kernel: Array, *arguments: PyTree, **options: PyTree) -> Array:
+    """For an `nn.Dense` over many positions, whose gradient XLA's CPU form begins by transposing them."""
+    if not (native.applies(x, kernel) and max(kernel.shape) <= _WIDEST_POINTWISE):
+        return lax.dot_general(x, kernel, *arguments, **options)
+    column = x.reshape(len(x), -1, 1, x.shape[-1])
+    return any_conv(column, kernel[None, None], (1, 1), "VALID", dimension_numbers=_LAYOUT).reshape(
+        *x.shape[:-1], -1
+    )
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))

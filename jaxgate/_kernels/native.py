@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
@@ -38,34 +41,91 @@ def call(name: str, shapes: Sequence[tuple[int, ...]], *arrays: Array, **options
     return kernel(*operands, **options)
 
 
+class Geometry(NamedTuple):
+    """A convolution with a square kernel. The padding below and to the right follows from the shapes."""
+
+    shapes: tuple[tuple[int, ...], ...]  # of the input, the kernel and the output
+    stride: int
+    top: int
+    left: int
+
+
+# A convolution ties three arrays together, and each kernel gives one of them from the other two, in which
+# it is linear. So the three are each other's derivatives, to any order and in forward mode too. A
+# `custom_vjp` would break a user's model that differentiates within itself.
+_CONV_KERNELS = ("conv_input_gradient", "conv_kernel_gradient", "conv")
+_conv_p = Primitive("jaxgate_conv")
+
+
+def conv(x: Array, kernel: Array, geometry: Geometry) -> Float[Array, "batch rows columns features"]:
+    """Convolves NHWC images with an HWIO kernel."""
+    y = _conv_p.bind(x.astype(jnp.float32), kernel.astype(jnp.float32), wanted=2, geometry=geometry)
+    return y.astype(x.dtype)
+
+
+def _call_conv(first: Array, second: Array, *, wanted: int, geometry: Geometry) -> Array:
+    shapes, stride, top, left = geometry
+    return call(_CONV_KERNELS[wanted], [shapes[wanted]], first, second, stride=stride, top=top, left=left)[0]
+
+
+def _conv_type(first: ShapedArray, second: ShapedArray, *, wanted: int, geometry: Geometry) -> ShapedArray:
+    return first.update(shape=geometry.shapes[wanted], weak_type=False)
+
+
+def _transpose_conv(
+    side: int, grad: Array, first: Array, second: Array, *, wanted: int, geometry: Geometry
+) -> Array:
+    """The gradient of operand `side`. The three arrays are put in order, and that one is left out."""
+    arrays = [first, second]
+    arrays.insert(wanted, grad)
+    unknown = side + (side >= wanted)
+    del arrays[unknown]
+    return _conv_p.bind(*arrays, wanted=unknown, geometry=geometry)
+
+
+def _map_conv(arrays: Sequence[Array], axes: Sequence[int | None], **options: object) -> tuple[Array, int]:
+    mapped = [
+        None if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(arrays, axes, strict=True)
+    ]
+
+    def one(slices: list[Array | None]) -> Array:
+        return _conv_p.bind(*(a if s is None else s for a, s in zip(arrays, slices, strict=True)), **options)
+
+    return lax.map(one, mapped), 0
+
+
+_conv_p.def_impl(jax.jit(_call_conv, static_argnames=("wanted", "geometry")))
+_conv_p.def_abstract_eval(_conv_type)
+ad.defbilinear(_conv_p, partial(_transpose_conv, 0), partial(_transpose_conv, 1))
+batching.primitive_batchers[_conv_p] = _map_conv
+mlir.register_lowering(_conv_p, mlir.lower_fun(_call_conv, multiple_results=False))
+
+
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
-def conv(
-    x: Float[Array, "batch height width channels"],
-    kernel: Float[Array, "size size channels features"],
-    stride: int,
-) -> Float[Array, "batch rows columns features"]:
-    """Convolves images that are padded with `size // 2` zeros on every side."""
-    return _conv_forward(x, kernel, stride)[0]
+def pooled_conv(x: Array, kernel: Float[Array, "3 3 channels features"], border: int) -> Array:
+    """A 3x3 convolution, padded by `border`, and a 2x2 max pool. Both widths must be multiples of 16."""
+    return _pooled_forward(x, kernel, border)[0]
 
 
-def _conv_forward(x: Array, kernel: Array, stride: int) -> tuple[Array, tuple[Array, Array]]:
-    batch, height, width, _ = x.shape
-    size, _, _, features = kernel.shape
-    padding = 2 * (size // 2)
-    rows = (height + padding - size) // stride + 1
-    columns = (width + padding - size) // stride + 1
-    (y,) = call("conv", [(batch, rows, columns, features)], x, kernel, stride=stride)
-    return y.astype(x.dtype), (x, kernel)
+def _pooled_forward(x: Array, kernel: Array, border: int) -> tuple[Array, tuple[Array, ...]]:
+    rows, columns = (length // 2 + border - 1 for length in x.shape[1:3])
+    y, winners = call(
+        "pooled_conv", [(len(x), rows, columns, kernel.shape[-1])] * 2, x, kernel, border=border
+    )
+    return y.astype(x.dtype), (x, kernel, winners)
 
 
-def _conv_backward(stride: int, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    x, kernel = saved
-    (x_grad,) = call("conv_input_gradient", [x.shape], grad, kernel, stride=stride)
-    (kernel_grad,) = call("conv_kernel_gradient", [kernel.shape], x, grad, stride=stride)
-    return x_grad.astype(x.dtype), kernel_grad.astype(kernel.dtype)
+def _pooled_backward(border: int, saved: tuple[Array, ...], grad: Array) -> tuple[Array, Array]:
+    x, kernel, winners = saved
+    batch, rows, columns, features = grad.shape
+    (full,) = call("unpool", [(batch, 2 * rows, 2 * columns, features)], grad, winners)
+    x_grad = _call_conv(kernel, full, wanted=0, geometry=Geometry((x.shape,), 1, border, border))
+    features_first = (features, *kernel.shape[:-1])
+    (by_feature,) = call("pooled_conv_kernel_gradient", [features_first], x, grad, winners, border=border)
+    return x_grad.astype(x.dtype), jnp.moveaxis(by_feature, 0, -1).astype(kernel.dtype)
 
 
-conv.defvjp(_conv_forward, _conv_backward)
+pooled_conv.defvjp(_pooled_forward, _pooled_backward)
 
 
 def attend(query: Array, key: Array, value: Array) -> Float[Array, "batch heads positions size"]:

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from functools import partial
 
 import flax.linen as nn
 import jax.numpy as jnp
 
 from jaxgate._kernels.attention import Heads, attend, attend_to_visible
+from jaxgate._kernels.conv import pointwise
 from jaxgate.layers.attention_base import AttentionBase
 from jaxgate.layers.common import Kept, Positions, spatial_axes
 from jaxgate.layers.moments import example_mean, mean_so_far
@@ -86,8 +88,12 @@ class MultiHeadAttention(AttentionBase):
     @nn.nowrap
     def branch(self, x: Positions, mask: Kept | None = None) -> Positions:
         """Returns F(x), the projection of the values that each position of `x` attends to."""
-        project = self.dense(x.shape[-1], "output")
-        return project(_attend_positions(self, x, mask, self.num_heads))
+        return _project(self, _attend_positions(self, x, mask, self.num_heads), "output")
+
+
+def _project(layer: AttentionBase, x: Positions, name: str) -> Positions:
+    dense = partial(nn.Dense, dtype=layer.dtype, kernel_init=layer.kernel_init, dot_general=pointwise)
+    return dense(x.shape[-1], name=name)(x)
 
 
 def _attend_positions(
@@ -96,7 +102,7 @@ def _attend_positions(
     channels = x.shape[-1]
     if num_heads < 1 or channels % num_heads:
         raise ValueError(f"num_heads={num_heads} does not divide the {channels} channels")
-    value = layer.dense(channels, "value")(x)
+    value = _project(layer, x, "value")
     if layer.control == "identity":
         return value
     if layer.control == "uniform":
@@ -106,8 +112,8 @@ def _attend_positions(
     def split_heads(x: Positions) -> Heads:
         return x.reshape(len(x), math.prod(x.shape[1:-1]), num_heads, channels // num_heads).swapaxes(1, 2)
 
-    query = split_heads(layer.dense(channels, "query")(x))
-    key = split_heads(layer.dense(channels, "key")(x))
+    query = split_heads(_project(layer, x, "query"))
+    key = split_heads(_project(layer, x, "key"))
     if layer.scaled:
         query = query * (channels / num_heads) ** -0.5
     layer.sow("intermediates", "query_and_key", (query, key))

@@ -8,7 +8,6 @@ import flax.linen as nn
 import jax.numpy as jnp
 from flax.linen.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer
-from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxgate.layers.attention_base import AttentionBase, Residual
@@ -17,6 +16,7 @@ from jaxgate.layers.common import (
     Kept,
     Positions,
     conv,
+    largest,
     position_mask,
     spatial_axes,
     torch_uniform,
@@ -233,12 +233,12 @@ class CBAM(AttentionBase):
         if self.control == "identity":
             return x
         row, kept = _in_one_row(x), None if mask is None else _in_one_row(mask)
-        pooled = jnp.stack([_largest(row, -2, kept), example_mean(row, (-2,), kept)])  # one MLP for both
+        pooled = jnp.stack([largest(row, -2, kept), example_mean(row, (-2,), kept)])  # one MLP for both
         hidden = nn.relu(self.dense(width, "reduce", use_bias=False)(pooled))
         x = self.gated(x, self.dense(x.shape[-1], "expand", use_bias=False)(hidden).sum(0), "channel_gate")
 
         # Masked positions hold 0, so the convolution sees them as it sees its own padding.
-        pooled = jnp.concatenate([_largest(x, -1), x.mean(-1, keepdims=True)], -1)
+        pooled = jnp.concatenate([largest(x, -1), x.mean(-1, keepdims=True)], -1)
         init = unpartitioned(self.kernel_init)
         spatial = conv(
             1, 7, dimensions=x.ndim - 2, use_bias=True, kernel_init=init, dtype=self.dtype, name="spatial"
@@ -250,18 +250,6 @@ def _in_one_row(x: Array) -> Array:
     """Lays all positions along the last spatial axis, and keeps the rank."""
     other_spatial_axes = (1,) * (x.ndim - 3)
     return x.reshape(len(x), *other_spatial_axes, -1, x.shape[-1])
-
-
-def _largest(x: Array, axis: int, mask: Array | None = None) -> Array:
-    """The maximum along an axis, found by position.
-
-    The gradient of `max` looks for entries equal to the result. XLA may compute x twice and round the
-    copies differently, so that none is, and the gradient is 0 / 0.
-    """
-    candidates = x if mask is None else jnp.where(mask, x, -jnp.inf)
-    # Selected by comparison, since XLA may turn a gather and its gradient into serial loops.
-    places = lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
-    return jnp.where(places == candidates.argmax(axis, keepdims=True), x, 0).sum(axis, keepdims=True)
 
 
 class LayerScale(nn.Module):

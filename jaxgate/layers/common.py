@@ -9,9 +9,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax.typing import Dtype, Initializer
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from jaxgate._kernels.conv import conv_general_dilated
+from jaxgate._kernels.conv import centred_conv
 from jaxgate._types import PyTree
 
 LayerFactory = Callable[..., nn.Module]
@@ -37,6 +38,18 @@ def check_choice(field: str, value: object, choices: Collection[object]) -> None
 def spatial_axes(x: Positions) -> tuple[int, ...]:
     """The axes of `x` between the batch and the channels."""
     return tuple(range(1, x.ndim - 1))
+
+
+def largest(x: Array, axis: int, mask: Array | None = None) -> Array:
+    """The maximum along an axis, found by position.
+
+    The gradient of `max` looks for entries equal to the result. XLA may compute x twice and round the
+    copies differently, so that none is, and the gradient is 0 / 0.
+    """
+    candidates = x if mask is None else jnp.where(mask, x, -jnp.inf)
+    # Selected by comparison, since XLA may turn a gather and its gradient into serial loops.
+    places = lax.broadcasted_iota(jnp.int32, x.shape, axis % x.ndim)
+    return jnp.where(places == candidates.argmax(axis, keepdims=True), x, 0).sum(axis, keepdims=True)
 
 
 def unpartitioned(initializer: Initializer) -> Initializer:
@@ -71,7 +84,7 @@ def conv(
         use_bias=use_bias,
         kernel_init=kernel_init,
         dtype=dtype,
-        conv_general_dilated=conv_general_dilated if dimensions == 2 else None,
+        conv_general_dilated=centred_conv if dimensions == 2 else None,
         name=name,
     )
 

@@ -13,13 +13,25 @@ import jax.numpy as jnp
 from flax.typing import Dtype, Initializer
 from jaxtyping import Array, Float
 
-from jaxgate._kernels.switch import wide_type
+from jaxgate._kernels.conv import centred_conv, pooled_conv
+from jaxgate._kernels.switch import at_least_float32, wide_type
 from jaxgate.config.components import accepts
 from jaxgate.layers import BatchNorm
 from jaxgate.layers.block import Activation, ResidualBlock, activate
-from jaxgate.layers.common import FeatureMaps, LayerFactory, Tap, apply_layer, conv, he_normal, torch_uniform
+from jaxgate.layers.common import (
+    FeatureMaps,
+    LayerFactory,
+    Tap,
+    apply_layer,
+    conv,
+    he_normal,
+    largest,
+    torch_uniform,
+)
+from jaxgate.models.whitening import Whitening
 
 Logits = Float[Array, "batch classes"]
+_LOGIT_DIVISOR = 6  # maxima are several times as large as means
 
 
 class Backbone(nn.Module, kw_only=True):
@@ -102,9 +114,42 @@ class Backbone(nn.Module, kw_only=True):
         return Tap(name=f"stage{stage}")(x)
 
     @nn.nowrap
+    def _run_block(
+        self, block: LayerFactory, x: FeatureMaps, train: bool, fields: dict[str, object], **offered: object
+    ) -> FeatureMaps:
+        """Applies a block made from `fields`, and what it takes of `offered` and the model's settings."""
+        offered |= {
+            "norm": self.bound_to_model(self.norm),
+            "kernel_init": self.kernel_init,
+            "dtype": self.dtype,
+        }
+        own_options = getattr(block, "keywords", {})
+        fields = fields | {k: v for k, v in offered.items() if accepts(block, k) and k not in own_options}
+        attention = self.attention_for("blocks")
+        if attention is None:
+            return block(**fields)(x, train=train)
+
+        # A block of the user's may never make the layer, and its arm would then be the baseline in disguise.
+        made = []
+
+        @wraps(attention)
+        def make_attention(**options: object) -> nn.Module:
+            made.append(True)
+            return attention(**options)
+
+        if accepts(block, "branch_attention"):
+            x = block(**fields, branch_attention=make_attention)(x, train=train)
+        if not made:
+            raise ValueError("attention_at='blocks' needs a block that applies its field branch_attention")
+        return x
+
+    @nn.nowrap
     def classify(self, x: FeatureMaps) -> Logits:
         """Averages over the pixels, and applies the dense layer called "head"."""
-        pooled = Tap(name="features")(x).mean((1, 2), dtype=wide_type(x))
+        return self._head(Tap(name="features")(x).mean((1, 2), dtype=wide_type(x)))
+
+    @nn.nowrap
+    def _head(self, pooled: Float[Array, "batch channels"]) -> Logits:
         bound = pooled.shape[-1] ** -0.5
 
         def torch_bias(key: Array, shape: tuple[int, ...], dtype: Dtype) -> Array:
@@ -171,41 +216,63 @@ class ResNet(Backbone):
         if self.bottleneck and self.strides_in == "conv1x1":
             # The branch and the shortcut both begin with a 1x1 convolution, whose stride only skips pixels.
             x, strides = x[:, ::strides, ::strides], 1
-        fields: dict[str, object] = {
-            "features": self.width * widen * (4 if self.bottleneck else 1),
-            "strides": strides,
-            "name": f"stage{stage}_block{index}",
-        }
-        offered = {
-            "alpha": self.alpha,
-            "bottleneck": self.bottleneck and self.bottleneck * widen,
-            "groups": self.groups,
-            "norm": self.bound_to_model(self.norm),
-            "shortcut_norm": self.bound_to_model(self.shortcut_norm or self.norm),
-            "kernel_init": self.kernel_init,
-            "dtype": self.dtype,
-        }
-        own_options = getattr(self.block, "keywords", {})
-        for name, value in offered.items():
-            if accepts(self.block, name) and name not in own_options:
-                fields[name] = value
-        attention = self.attention_for("blocks")
-        if attention is None:
-            return self.block(**fields)(x, train=train)
+        return self._run_block(
+            self.block,
+            x,
+            train,
+            {
+                "features": self.width * widen * (4 if self.bottleneck else 1),
+                "strides": strides,
+                "name": f"stage{stage}_block{index}",
+            },
+            alpha=self.alpha,
+            bottleneck=self.bottleneck and self.bottleneck * widen,
+            groups=self.groups,
+            shortcut_norm=self.bound_to_model(self.shortcut_norm or self.norm),
+        )
 
-        # A block of the user's may never make the layer, and its arm would then be the baseline in disguise.
-        made = []
 
-        @wraps(attention)
-        def make_attention(**options: object) -> nn.Module:
-            made.append(True)
-            return attention(**options)
+class ScreenNet(Backbone):
+    """A shallow network for screening ideas, in the shape of airbench's (Jordan, arXiv 2404.00498).
 
-        if accepts(self.block, "branch_attention"):
-            x = self.block(**fields, branch_attention=make_attention)(x, train=train)
-        if not made:
-            raise ValueError("attention_at='blocks' needs a block that applies its field branch_attention")
-        return x
+    A fixed 2x2 convolution whitens the image's patches, once `whiten` has fitted it, and a ReLU follows.
+    Each of three stages is a 3x3 convolution, a 2x2 max pool, a norm, an activation and one `block`. The
+    head reads each channel's largest value.
+
+    Attributes:
+      width: the first stage's channels. Each stage doubles them.
+      bottleneck: whether the blocks are bottlenecks, a quarter as wide inside.
+      stem_activation: what follows the norm that opens each stage, and so what the block is given.
+      alpha: the upper bound of the quotient activation, wherever that is used.
+      block: as in `ResNet`. It never changes the shape, so its shortcut is the identity.
+    """
+
+    width: int = 32
+    bottleneck: bool = False
+    stem_activation: Activation = "relu"
+    alpha: float = 1.8
+    block: LayerFactory = ResidualBlock
+
+    @nn.compact
+    def __call__(self, x: FeatureMaps, *, train: bool) -> Logits:
+        """Classifies the images `x`. With `train`, norms use the batch's statistics and update their own."""
+        chex.assert_rank(x, 4)
+        x = nn.relu(Whitening(self.dtype, name="whitening")(x))
+        for stage in (1, 2, 3):
+            width = self.width * 2 ** (stage - 1)
+            side = min(x.shape[1:3])
+            # Unpadded, the first map of CIFAR is 14x14 and not 15x15, which spares attention a quarter.
+            padding = 0 if stage == 1 and side >= 16 else 1
+            layer = partial(nn.Conv, width, (3, 3), padding=padding, use_bias=False, dtype=self.dtype)
+            form = pooled_conv if side > 1 else centred_conv
+            x = layer(kernel_init=self.kernel_init, conv_general_dilated=form, name=f"stage{stage}_conv")(x)
+            x = activate(self.normalise(x, f"stage{stage}_norm", train), self.stem_activation, self.alpha)
+            fields = {"features": width, "strides": 1, "name": f"stage{stage}_block1"}
+            inner = max(1, width // 4) if self.bottleneck else None
+            x = self._run_block(self.block, x, train, fields, alpha=self.alpha, bottleneck=inner)
+            x = self.end_stage(x, stage, train)
+        pixels = at_least_float32(Tap(name="features")(x)).reshape(len(x), -1, x.shape[-1])
+        return self._head(largest(pixels, 1)[:, 0]) / _LOGIT_DIVISOR
 
 
 class PreResNet(Backbone):

@@ -10,7 +10,7 @@ from jaxgate.config.components import Settings
 from jaxgate.errors import InputError
 from jaxgate.layers.common import LayerFactory
 from jaxgate.models import parts
-from jaxgate.models.backbone import Backbone, DenseNet, PreResNet, ResNet
+from jaxgate.models.backbone import Backbone, DenseNet, PreResNet, ResNet, ScreenNet
 
 FAMILIES = ("resnet", "cifar_resnet", "small_stem_resnet", "resnext", "preresnet", "densenet")
 IMAGENET_STAGES = {
@@ -62,6 +62,9 @@ def build_backbone(
         return _preresnet(depth, settings, shared), used
     if family == "densenet":
         return _densenet(depth, settings, shared), used
+    if family == "screennet":
+        screennet, block = _screennet(settings, shared)
+        return screennet, [*used, block]
     resnet, block = _resnet(family, depth, settings, norm, shared)
     return resnet, [*used, block]
 
@@ -129,16 +132,32 @@ def _default_shortcut(shape: _Shape, quotient: bool) -> str:
     return "conv3x3" if quotient else "pad"
 
 
+def _is_quotient(settings: Settings) -> bool:
+    return settings.take("block") in ("quotient", "additive_twin")
+
+
+def _stem_activation_and_alpha(settings: Settings, block: parts.Layer) -> tuple[Activation, float]:
+    usual: Activation = "quotient" if _is_quotient(settings) else "relu"
+    activation: Activation = settings.take("stem_activation") or usual
+    uses_alpha = activation == "quotient" or parts.may_use_alpha(block)
+    return activation, settings.take("alpha") if uses_alpha else ResNet.alpha
+
+
+def _screennet(settings: Settings, shared: _SharedFields) -> tuple[ScreenNet, parts.Layer]:
+    settings.refuse(("groups", "group_width"), "in screennet")
+    block = parts.block(settings, default_shortcut=None)
+    activation, alpha = _stem_activation_and_alpha(settings, block)
+    width, bottleneck = settings.take("width") or ScreenNet.width, bool(_wants_bottleneck(settings))
+    return ScreenNet(width, bottleneck, activation, alpha, block.bind(), **shared), block
+
+
 def _resnet(
     family: str, depth: int, settings: Settings, norm: parts.Layer, shared: _SharedFields
 ) -> tuple[ResNet, parts.Layer]:
     shape = _resnet_shape(family, depth, settings)
     width, groups, group_width = _groups_and_widths(family, shape, settings)
-    quotient = settings.take("block") in ("quotient", "additive_twin")
-    block = parts.block(settings, _default_shortcut(shape, quotient))
-    usual_activation: Activation = "quotient" if quotient else "relu"
-    stem_activation: Activation = settings.take("stem_activation") or usual_activation
-    uses_alpha = stem_activation == "quotient" or parts.may_use_alpha(block)
+    block = parts.block(settings, _default_shortcut(shape, _is_quotient(settings)))
+    stem_activation, alpha = _stem_activation_and_alpha(settings, block)
     projects = not block.bundled or parts.value_of(block, "shortcut") != "pad"
     resnet = ResNet(
         stage_blocks=shape.stage_blocks,
@@ -147,7 +166,7 @@ def _resnet(
         groups=groups,
         stem="imagenet" if shape.imagenet and family != "small_stem_resnet" else "cifar",
         stem_activation=stem_activation,
-        alpha=settings.take("alpha") if uses_alpha else ResNet.alpha,
+        alpha=alpha,
         block=block.bind(),
         shortcut_norm=parts.shortcut_norm(settings, norm).bind() if projects else None,
         **shared,

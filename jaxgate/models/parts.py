@@ -130,13 +130,14 @@ def attention(settings: Settings) -> Layer | None:
     return layer.with_shorthands(settings, _ATTENTION_SHORTHANDS)
 
 
-def block(settings: Settings, default_shortcut: str) -> Layer:
-    """A ResNet's block. A user's own block takes the same keys, since it subclasses `ResidualBlock`."""
+def block(settings: Settings, default_shortcut: str | None) -> Layer:
+    """The block. A user's own takes the same keys. With no default shortcut, none ever changes the shape."""
     made = BLOCK.fill(settings)
     for field in settings.changed(BLOCK_FIELDS):
-        if field not in made.options and accepts(made.factory, field):
+        has_effect = default_shortcut or not field.startswith("shortcut")
+        if has_effect and field not in made.options and accepts(made.factory, field):
             made = replace(made, options={**made.options, field: settings.take(field)})
-    return made.offered(shortcut=default_shortcut) if made.bundled else made
+    return made.offered(shortcut=default_shortcut) if made.bundled and default_shortcut else made
 
 
 def value_of(layer: Layer, option: str) -> object:

@@ -26,8 +26,9 @@ MAX_DEPTH = 2000
 MODEL_NAMES = (
     *(f"resnet{depth}" for depth in (8, 14, 20, 32, 44, 56, 110, 164, *IMAGENET_STAGES)),
     *("preresnet20", "preresnet110", "preresnet164", "densenet100", "resnext29", "resnext50", "resnext101"),
+    "screennet",
 )
-_BUNDLED_NAME = re.compile(f"({'|'.join(FAMILIES)})([0-9]{{1,9}})")
+_BUNDLED_NAME = re.compile(f"({'|'.join(FAMILIES)})([0-9]{{1,9}})|screennet")
 
 log = logging.getLogger(__name__)
 # A bundled model's name is a family and any depth, so it is parsed and not looked up.
@@ -62,7 +63,7 @@ def resolve_model(
     match = _BUNDLED_NAME.fullmatch(name)
     if match is None:
         raise InputError(f"unknown model {name!r}. {suggestion(name, MODEL_NAMES)}")
-    family, depth = match[1], int(match[2])
+    family, depth = match[1] or name, int(match[2] or 0)
     if depth > MAX_DEPTH:
         raise InputError(f"depth {depth} is past the limit of {MAX_DEPTH}")
     if config.options:

@@ -15,7 +15,7 @@ from jaxgate.data import Dataset, Split
 from jaxgate.devices.mesh import Layout, choose_layout
 from jaxgate.devices.sweep import Arithmetic
 from jaxgate.errors import InputError, require
-from jaxgate.models import build_model
+from jaxgate.models import ScreenNet, build_model, whiten
 from jaxgate.probes import batch_noise, gate_statistics
 from jaxgate.runs.claims import RunIdentity
 from jaxgate.runs.shapes import NoiseRecord
@@ -26,6 +26,7 @@ from jaxgate.training.recipe import resolve_config
 
 _GATE_IMAGES = 128
 _NOISE_POOL = 1024
+_PIXELS_TO_WHITEN = 2**20
 
 
 @dataclass(frozen=True)
@@ -116,12 +117,20 @@ def _check_needs(config: Config, dataset: Dataset) -> None:
         raise InputError(f"data.mix_ratio asks for more than the {len(dataset.foreign)} images of mix_source")
 
 
+def _whitener(dataset: Dataset) -> pretrained.Starter:
+    height, width, _ = dataset.preprocessing.image_shape
+    count = max(16, _PIXELS_TO_WHITEN // (height * width))
+    return lambda variables: whiten(variables, dataset.preprocessing.normalise(dataset.train.sample(count)))
+
+
 def prepare_run(config: Config, dataset: Dataset) -> PreparedRun:
     """Resolves a config, after `pretrained.inherit`, against its data. What would fail later fails here."""
     _check_needs(config, dataset)
     resolved = resolve_config(config, dataset.preprocessing)
     program = program_for(resolved, len(dataset.train))
     starter = pretrained.make_starter(config.pretrained, program.model, dataset.preprocessing)
+    if starter is None and isinstance(program.model, ScreenNet):
+        starter = _whitener(dataset)
     inputs = {**dataset.describe(), **pretrained.identify(config.pretrained)}
     rate, data = config.optimizer.learning_rate, config.data
     given = config.model_dump(exclude_unset=True, exclude={"description", "seeds"})

@@ -48,10 +48,12 @@ class Jitted(nn.Module):
         return nn.Dense(self.num_classes)(self.layer(4, (3, 3))(x).mean((1, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("network", "layouts"),
     [
         ({"name": "resnext11", "groups": 2, "group_width": 2, "width": 2, "attention": "self"}, [(1, 4, 1)]),
+        ({"name": "screennet", "width": 4}, [(1, 4, 2)]),
         ({"name": f"{__name__}:Depthwise"}, [(1, 8, 1), (1, 4, 2), (2, 4, 2)]),
     ],
 )

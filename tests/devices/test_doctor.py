@@ -19,6 +19,7 @@ def brief_timing(monkeypatch):
     monkeypatch.setattr(steps, "_SECONDS_FOR_LAYOUTS", 1e9)
 
 
+@pytest.mark.slow
 def test_every_check_runs_and_nothing_is_left(cli, tmp_path):
     config = write_config(tmp_path / "config.json", {"seeds": 2})
     report = cli("doctor", config, "--json", "--out", tmp_path / "new" / "runs", as_json=True)

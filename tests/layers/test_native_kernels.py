@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from jaxgate._kernels import build, native
 from jaxgate._kernels.switch import fast_paths
-from jaxgate.layers import IEBN, BatchNorm, QuotientBlock, ResidualBlock
+from jaxgate.layers import IEBN, BatchNorm, MultiHeadAttention, QuotientBlock, ResidualBlock
 from jaxgate.layers.common import conv
 from tests.helpers import normal, random_variables, relative_error, value_and_gradients
 
@@ -35,10 +35,10 @@ def assert_matches_plain(function, *arguments, tolerance=1e-5):
         assert relative_error(actual, expected) < tolerance
 
 
-def convolve_tap_by_tap(x, kernel, stride):
+def convolve_tap_by_tap(x, kernel, stride, padding):
     """The value, a gradient for it, and the two gradients that follow, in float64."""
-    size, border = len(kernel), len(kernel) // 2
-    padded = np.pad(x.astype(float), [(0, 0), (border, border), (border, border), (0, 0)])
+    size, top, left = len(kernel), padding[0], padding[2]
+    padded = np.pad(x.astype(float), [(0, 0), padding[:2], padding[2:], (0, 0)])
     rows, columns = (length - size + 1 for length in padded.shape[1:3])
     taps = {
         (i, j): np.s_[:, i : i + rows : stride, j : j + columns : stride]
@@ -49,38 +49,87 @@ def convolve_tap_by_tap(x, kernel, stride):
     for tap, window in taps.items():
         x_grad[window] += grad @ kernel[tap].T.astype(float)
         kernel_grad[tap] = np.tensordot(padded[window], grad, [(0, 1, 2)] * 2)
-    return value, grad, x_grad[:, border : border + x.shape[1], border : border + x.shape[2]], kernel_grad
+    return value, grad, x_grad[:, top : top + x.shape[1], left : left + x.shape[2]], kernel_grad
 
 
-def assert_convolves(batch, height, width, channels, features, size, stride):
+def assert_close(actual, expected, name):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * abs(expected).max(), err_msg=name)
+
+
+def assert_convolves(batch, height, width, channels, features, size, stride, padding):
+    assume(min(height + sum(padding[:2]), width + sum(padding[2:])) >= size)
     x, kernel = normal(batch, height, width, channels), normal(size, size, channels, features, seed=1)
-    value, grad, x_grad, kernel_grad = convolve_tap_by_tap(x, kernel, stride)
+    value, grad, x_grad, kernel_grad = convolve_tap_by_tap(x, kernel, stride, padding)
+    window = {"stride": stride, "top": padding[0], "left": padding[2]}
     for name, expected, arguments in (
         ("conv", value, (x, kernel)),
-        ("conv_input_gradient", x_grad, (grad, kernel)),
+        ("conv_input_gradient", x_grad, (kernel, grad)),
         ("conv_kernel_gradient", kernel_grad, (x, grad)),
     ):
-        (actual,) = jax.jit(partial(native.call, name, [expected.shape], stride=stride))(*arguments)
-        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * abs(expected).max(), err_msg=name)
+        assert_close(
+            *jax.jit(partial(native.call, name, [expected.shape], **window))(*arguments), expected, name
+        )
 
 
-LENGTHS = st.integers(1, 19)
+LENGTHS, WIDTHS = st.integers(1, 19), st.integers(1, 40)
+PADDINGS = st.tuples(*[st.integers(0, 4)] * 4)
+CENTRED = (1, 1, 1, 1)
 
 
-@given(st.integers(1, 9), LENGTHS, LENGTHS, *[st.integers(1, 40)] * 2, st.integers(1, 7), st.integers(1, 3))
-@example(70, 17, 17, 3, 5, 3, 1)  # more chunks than tasks
-@example(2, 3, 3, 90, 150, 1, 2)  # channels shared among tasks, and pixels that no tap reaches
-@example(2, 5, 5, 40, 40, 3, 2)  # a pair of panels and a part of a third, in each of four passes
-def test_any_convolution(batch, height, width, channels, features, size, stride):
-    assert_convolves(batch, height, width, channels, features, size, stride)
+@given(st.integers(1, 9), LENGTHS, LENGTHS, WIDTHS, WIDTHS, st.integers(1, 7), st.integers(1, 4), PADDINGS)
+@example(70, 17, 17, 3, 5, 3, 1, CENTRED)  # more chunks than tasks
+@example(2, 3, 3, 90, 150, 1, 2, (0, 0, 0, 0))  # channels shared among tasks, and pixels that no tap reaches
+@example(2, 5, 5, 40, 40, 3, 2, CENTRED)  # a pair of panels and a part of a third, in each of four passes
+@example(2, 1, 2, 3, 3, 2, 4, (4, 0, 4, 4))  # a stride that is longer than the image
+def test_any_convolution(batch, height, width, channels, features, size, stride, padding):
+    assert_convolves(batch, height, width, channels, features, size, stride, padding)
 
 
-@settings(max_examples=15)
-@given(st.integers(48, 60), *[st.integers(2, 9)] * 2, *[st.sampled_from([16, 32, 80])] * 2)
-@example(13, 33, 31, 16, 16)  # more runs of tiles than tasks
-@example(48, 3, 3, 48, 48)  # a pair of panels and one left over
-def test_winograd_convolution(batch, height, width, channels, features):
-    assert_convolves(batch, height, width, channels, features, 3, 1)
+@settings(max_examples=20)
+@given(st.integers(12, 60), *[st.integers(2, 9)] * 2, *[st.sampled_from([16, 32, 80])] * 2, PADDINGS)
+@example(60, 33, 31, 16, 16, CENTRED)  # more runs of tiles than tasks
+@example(48, 3, 3, 48, 48, CENTRED)  # a pair of panels and one left over
+@example(48, 2, 2, 16, 32, CENTRED)  # the small tiles
+def test_winograd_convolution(batch, height, width, channels, features, padding):
+    assert_convolves(batch, height, width, channels, features, 3, 1, padding)
+
+
+@settings(max_examples=5)
+@given(st.integers(1, 20), *[st.integers(4, 12)] * 2, *[st.sampled_from([16, 32, 48])] * 2, st.integers(0, 1))
+@example(40, 17, 19, 32, 16, 0)  # the large tiles, and more chunks than tasks
+@example(3, 2, 3, 16, 16, 1)
+def test_pooled_convolution(batch, height, width, channels, features, border):
+    x, kernel = normal(batch, height, width, channels), normal(3, 3, channels, features, seed=1)
+    height, width = height + 2 * border - 2, width + 2 * border - 2
+    shapes = [(batch, height // 2, width // 2, features)] * 2
+    y, winners = native.call("pooled_conv", shapes, x, kernel, border=border)
+
+    def windows(x, kernel):
+        full = jax.lax.conv_general_dilated(
+            x, kernel, (1, 1), [(border, border)] * 2, None, None, ("NHWC", "HWIO", "NHWC")
+        )
+        return jnp.stack(
+            [full[:, i : height - 1 + i : 2, j : width - 1 + j : 2] for i in (0, 1) for j in (0, 1)]
+        )
+
+    def at_the_winners(x, kernel):  # rounding may settle a near tie either way
+        return jnp.take_along_axis(windows(x, kernel), winners[None].astype(int), 0)[0]
+
+    assert_close(y, np.max(jax.jit(windows)(x, kernel), 0), "the largest")
+    found, expected = (
+        value_and_gradients(f, x, kernel)
+        for f in (lambda x, kernel: native.pooled_conv(x, kernel, border), at_the_winners)
+    )
+    for name, *pair in zip(("value", "value", "input", "kernel"), found, expected, strict=True):
+        assert_close(*pair, name)
+
+
+@pytest.mark.parametrize("corner", [(0, 0), (3, 3)])
+def test_the_pool_keeps_a_nan(corner):
+    x = normal(2, 4, 4, 16)
+    x[0, *corner] = np.nan
+    y = native.pooled_conv(x, normal(3, 3, 16, 16), 1)
+    assert np.isnan(y[0, corner[0] // 2, corner[1] // 2]).all() and np.isfinite(y[1]).all()
 
 
 @pytest.mark.parametrize(
@@ -126,6 +175,7 @@ def test_attention_survives_huge_scores_and_keeps_a_nan(size):
         (BatchNorm(False, noise_scale=0.8, noise_shift=0.5), (2, 1, 1, 3), {}),
         (IEBN(False), (4, 9, 10, 40), {}),
         (IEBN(False, stats_group_size=2), (6, 3, 2, 2, 5), {}),
+        (MultiHeadAttention(2), (3, 5, 4, 16), {}),
         (ResidualBlock(16), (3, 8, 8, 16), {"train": True}),
         (QuotientBlock(6, strides=2), (3, 5, 5, 4), {"train": True}),
     ],
@@ -154,7 +204,8 @@ def test_vmap_and_rematerialisation():
 
 def test_the_sharing_of_work_among_threads_changes_no_bit():
     x, grad = normal(64, 16, 16, 16), normal(64, 16, 16, 16, seed=1)
-    kernel_gradient = jax.jit(partial(native.call, "conv_kernel_gradient", [(3, 3, 16, 16)], stride=1))
+    window = {"stride": 1, "top": 1, "left": 1}
+    kernel_gradient = jax.jit(partial(native.call, "conv_kernel_gradient", [(3, 3, 16, 16)], **window))
     results = [kernel_gradient(*jax.device_put((x, grad), device)) for device in jax.devices() * 3]
     assert len({np.asarray(result).tobytes() for result in results}) == 1
 

@@ -58,6 +58,7 @@ def gradients(model, x):
     return variables["params"], loss
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODEL_NAMES)
 def test_forward_and_backward_across_the_registry(name):
     # Op by op: the blocks repeat, so this compiles far less than jit would.
@@ -66,10 +67,14 @@ def test_forward_and_backward_across_the_registry(name):
     params, loss = gradients(model, normal(3, 8, 8, 3))
     grads = jax.grad(loss)(params) if name != "densenet100" else jax.jit(jax.grad(loss))(params)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
-    assert np.any(grads["stem_conv"]["kernel"]) and np.any(grads["head"]["kernel"])
+    assert np.any(grads["stage1_conv" if name == "screennet" else "stem_conv"]["kernel"]) and np.any(
+        grads["head"]["kernel"]
+    )
 
 
-@pytest.mark.parametrize("name", ["resnet11", "resnet18", "preresnet8", "densenet16", "resnext11"])
+@pytest.mark.parametrize(
+    "name", ["resnet11", "resnet18", "preresnet8", "densenet16", "resnext11", "screennet"]
+)
 def test_every_family_takes_every_norm_and_attention(name):
     for norm, attention in zip_longest(parts.NORMS, parts.ATTENTIONS):
         norm, attention = norm or "bn", attention or "none"
@@ -79,6 +84,7 @@ def test_every_family_takes_every_norm_and_attention(name):
         assert any("attention3" in key for key in params) == (attention != "none")
 
 
+@pytest.mark.slow
 def test_arms_of_one_seed_share_their_initial_weights():
     def initial(**options):
         model = create_model("resnet8", width=2, shortcut="conv3x3", **options)

@@ -9,10 +9,12 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxgate
+from jaxgate._kernels import build
 from jaxgate.layers.calls import frozen_gate_paths
 from jaxgate.probes.taps import layer_shapes
 from jaxgate.training import train
-from tests.helpers import final_variables, normal, tiny
+from jaxgate.training.timing import Candidate
+from tests.helpers import final_variables, normal, prepared, relative_error, tiny
 from tests.training.test_faults import OFTEN, interrupt
 
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
@@ -30,6 +32,29 @@ class Net(nnx.Module):
 
     def __call__(self, x):
         return self.head(self.dropout(self.norms[0](x.reshape(len(x), -1) @ self.mixing)))
+
+
+class Convolutional(nnx.Module):
+    def __init__(self, num_classes, *, rngs):
+        self.conv = nnx.Conv(1, num_classes, (3, 3), 2, rngs=rngs)
+
+    def __call__(self, x):
+        return self.conv(x).mean((1, 2))
+
+
+def test_a_plain_convolution_takes_the_kernels_in_the_trainer_and_in_a_step_of_ones_own():
+    if not build.load():
+        pytest.skip("needs a CPU and a C++ compiler")
+    run = prepared(tiny({"model.name": Convolutional}))
+    assert "jaxgate_conv_kernel_gradient" in Candidate(run, run.layout).compiled.as_text()
+
+    model, x = Convolutional(3, rngs=nnx.Rngs(0)), normal(2, 6, 7, 1)
+    gradient = nnx.jit(nnx.grad(lambda model: (model(x) ** 2).sum()))
+    with jaxgate.fast_paths():
+        assert "jaxgate_conv" in gradient.lower(model).as_text()
+        found = gradient(model)
+    assert "jaxgate_conv" not in gradient.lower(model).as_text()
+    assert relative_error(found, gradient(model)) < 1e-5
 
 
 def test_it_learns_resumes_to_the_same_bits_and_exports(tmp_path, cli):

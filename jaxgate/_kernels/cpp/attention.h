@@ -13,11 +13,14 @@ constexpr float kLog2E = 1.44269504088896341f;
 
 // Sixteen positions of a head, with a panel for each of its channels.
 inline void read_block(const float* rows, Index size, Index count, float scale, Panel* block) {
-  for (Index d = 0; d < size; ++d) block[d] = Panel::gather(rows + d, size, count) * scale;
+  if (count < kWidth) std::fill_n(block, size, Panel::all(0));
+  for (Index i = 0; i < count; ++i)
+    for (Index d = 0; d < size; ++d) floats(block + d)[i] = rows[i * size + d] * scale;
 }
 
-inline void write_block(const Panel* block, Index size, Index count, float* rows) {
-  for (Index d = 0; d < size; ++d) block[d].scatter(rows + d, size, count);
+inline void write_block(Panel* block, Index size, Index count, float* rows) {
+  for (Index i = 0; i < count; ++i)
+    for (Index d = 0; d < size; ++d) rows[i * size + d] = floats(block + d)[i];
 }
 
 struct Head {
@@ -33,70 +36,105 @@ struct Queries {
   Panel log_total, expected;  // `expected` is grad . output, the weighted mean of grad . value
 };
 
-// For tiny heads the time goes on passes over the scores, so here they never leave the registers.
+// Turns a block's scores into weights, and gives their largest and their total.
+INLINE void exponentiate(Panels& scores, Panel& peak_out, Panel& total_out) {
+  Panel peak = Panel::all(-INFINITY), total{};
+  for (const Panel& score : scores) peak = max(peak, score);
+  for (Panel& score : scores) {
+    Panel weight = exp2(score - peak);
+    total += weight, score = weight;
+  }
+  peak_out = peak, total_out = total;
+}
+
+// Turns scores into weights, and the weights' gradients into those of the scores.
+INLINE void through_softmax(const Queries& queries, Panels& scores, Panels& grads) {
+  const Panel log_total = queries.log_total, expected = queries.expected;
+  Panel* grad = grads.data();
+  for (Panel& score : scores) {
+    Panel weight = exp2(score - log_total);
+    score = weight, *grad = weight * (*grad - expected), ++grad;
+  }
+}
+
+// For tiny heads a general product costs more to set up than to do. Each pass here fits in the registers.
 template <int Size>
 struct Thin {
+  static constexpr int kPart = std::min(Size, 4);  // the channels that one pass takes
   Head head;
+  Panels weights, score_grads;
   std::vector<Vector> sums;  // each key's and value's gradient, not yet summed across lanes
 
-  explicit Thin(Head head) : head(head) {}
+  explicit Thin(Head head) : head(head), weights(head.positions), score_grads(head.positions) {}
 
-  static INLINE Panel dot(const Panel* block, const float* row) {
-    Panel sum = Panel::all(0);
-    UNROLLED
-    for (int d = 0; d < Size; ++d) sum += block[d] * row[d];
-    return sum;
-  }
-
-  static INLINE void add_product(Vector& sum, const Panel& a, const Panel& b) {
-    Vector total = sum;
-    UNROLLED
-    for (int i = 0; i < kVectors; ++i) total += a.parts[i] * b.parts[i];
-    sum = total;
-  }
-
-  void forward(const Panel* __restrict query, Panel* __restrict output, Panel& peak_out, Panel& total_out) {
-    Panel peak = Panel::all(-INFINITY), total{}, weighted[Size] = {};
-    for (Index j = 0; j < head.positions; ++j) peak = max(peak, dot(query, head.key + j * Size));
-    for (Index j = 0; j < head.positions; ++j) {
-      Panel weight = exp2(dot(query, head.key + j * Size) - peak);
-      total += weight;
+  // result[j] = block . rows[j]
+  INLINE void dot(const Panel* block, const float* rows, Panel* result) const {
+    for (int first = 0; first < Size; first += kPart) {
+      Panel part[kPart];
       UNROLLED
-      for (int d = 0; d < Size; ++d) weighted[d] += weight * head.value[j * Size + d];
+      for (int d = 0; d < kPart; ++d) part[d] = block[first + d];
+      for (Index j = 0, end = head.positions; j < end; ++j) {
+        Panel sum = first ? result[j] : Panel::all(0);
+        UNROLLED
+        for (int d = 0; d < kPart; ++d) sum += part[d] * rows[j * Size + first + d];
+        result[j] = sum;
+      }
     }
-    UNROLLED
-    for (int d = 0; d < Size; ++d) output[d] = weighted[d];
-    peak_out = peak, total_out = total;
+  }
+
+  // block = the sum of by_key[j] * rows[j]
+  INLINE void mix(const Panel* by_key, const float* rows, Panel* block) const {
+    for (int first = 0; first < Size; first += kPart) {
+      Panel total[kPart] = {};
+      for (Index j = 0, end = head.positions; j < end; ++j) {
+        UNROLLED
+        for (int d = 0; d < kPart; ++d) total[d] += by_key[j] * rows[j * Size + first + d];
+      }
+      UNROLLED
+      for (int d = 0; d < kPart; ++d) block[first + d] = total[d];
+    }
+  }
+
+  // total[j] += by_key[j] * block, where the totals of two keys lie 2 * Size apart
+  INLINE void add_outer(const Panel* by_key, const Panel* block, Vector* total) const {
+    for (int first = 0; first < Size; first += kPart) {
+      Panel part[kPart];
+      UNROLLED
+      for (int d = 0; d < kPart; ++d) part[d] = block[first + d];
+      for (Index j = 0, end = head.positions; j < end; ++j) {
+        Panel factor = by_key[j];
+        UNROLLED
+        for (int d = 0; d < kPart; ++d) {
+          Vector sum = total[2 * Size * j + first + d];
+          UNROLLED
+          for (int i = 0; i < kVectors; ++i) sum += factor.parts[i] * part[d].parts[i];
+          total[2 * Size * j + first + d] = sum;
+        }
+      }
+    }
+  }
+
+  void forward(const Panel* query, Panel* output, Panel& peak, Panel& total) {
+    dot(query, head.key, weights.data());
+    exponentiate(weights, peak, total);
+    mix(weights.data(), head.value, output);
   }
 
   void backward(const Queries& queries, Panel* query_grad, float*, float*) {
     sums.resize(head.positions * 2 * Size);
-    Panel scaled[Size], grad[Size], total[Size] = {}, log_total = queries.log_total,
-                                    expected = queries.expected;
-    UNROLLED
-    for (int d = 0; d < Size; ++d) scaled[d] = queries.scaled[d], grad[d] = queries.grad[d];
-    const float *key = head.key, *value = head.value;
-    for (Vector *sum = sums.data(), *end = sum + sums.size(); sum < end;
-         sum += 2 * Size, key += Size, value += Size) {
-      Panel weight = exp2(dot(scaled, key) - log_total), score_grad = weight * (dot(grad, value) - expected);
-      UNROLLED
-      for (int d = 0; d < Size; ++d) {
-        total[d] += score_grad * key[d];
-        add_product(sum[d], score_grad, scaled[d]);
-        add_product(sum[Size + d], weight, grad[d]);
-      }
-    }
-    UNROLLED
-    for (int d = 0; d < Size; ++d) query_grad[d] = total[d];
+    dot(queries.scaled, head.key, weights.data());
+    dot(queries.grad, head.value, score_grads.data());
+    through_softmax(queries, weights, score_grads);
+    mix(score_grads.data(), head.key, query_grad);
+    add_outer(score_grads.data(), queries.scaled, sums.data());
+    add_outer(weights.data(), queries.grad, sums.data() + Size);
   }
 
   void finish(float* key_grad, float* value_grad) {
     for (Index j = 0; j < head.positions; ++j) {
       for (int d = 0; d < Size; ++d) {
-        for (int lane = 0; lane < LANES; ++lane) {
-          key_grad[j * Size + d] += sums[j * 2 * Size + d][lane] * (1 / kLog2E);
-          value_grad[j * Size + d] += sums[(j * 2 + 1) * Size + d][lane];
-        }
+        key_grad[j * Size + d] = sum_lanes(sums[j * 2 * Size + d]) * (1 / kLog2E);
+        value_grad[j * Size + d] = sum_lanes(sums[(j * 2 + 1) * Size + d]);
       }
     }
   }
@@ -122,16 +160,10 @@ struct Wide {
   }
   Target into(Panel* panels) { return {floats(panels), panel_rows.data()}; }
 
-  void forward(const Panel* query, Panel* output, Panel& peak_out, Panel& total_out) {
+  void forward(const Panel* query, Panel* output, Panel& peak, Panel& total) {
     multiply(plain(head.key), query, into(weights.data()));
-    Panel peak = Panel::all(-INFINITY), total{};
-    for (const Panel& score : weights) peak = max(peak, score);
-    for (Panel& weight : weights) {
-      Panel value = exp2(weight - peak);
-      total += value, weight = value;
-    }
+    exponentiate(weights, peak, total);
     multiply(transposed(head.value), weights.data(), into(output));
-    peak_out = peak, total_out = total;
   }
 
   // total[key, channel] += sum over queries of by_key[key, query] * by_query[query, channel]
@@ -147,11 +179,7 @@ struct Wide {
   void backward(const Queries& queries, Panel* query_grad, float* key_grad, float* value_grad) {
     multiply(plain(head.key), queries.scaled, into(weights.data()));
     multiply(plain(head.value), queries.grad, into(score_grads.data()));
-    Panel log_total = queries.log_total, expected = queries.expected;
-    for (Index j = 0; j < head.positions; ++j) {
-      Panel weight = exp2(weights[j] - log_total);
-      weights[j] = weight, score_grads[j] = weight * (score_grads[j] - expected);
-    }
+    through_softmax(queries, weights, score_grads);
     multiply(transposed(head.key), score_grads.data(), into(query_grad));
     add_over_queries(score_grads, queries.rows, queries.count, key_grad);
     add_over_queries(weights, queries.grad_rows, queries.count, value_grad);
@@ -170,6 +198,7 @@ ffi::Error for_each_head(ffi::ThreadPool& pool, const Input& key, const Input& v
     if (head.size == 1) return work(Thin<1>(head), start);
     if (head.size == 2) return work(Thin<2>(head), start);
     if (head.size == 4) return work(Thin<4>(head), start);
+    if (head.size == 8) return work(Thin<8>(head), start);
     work(Wide(head), start);
   });
 }

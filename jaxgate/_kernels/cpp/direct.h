@@ -35,6 +35,13 @@ struct Padded {
   }
 };
 
+// The input, with a border wide enough for every window.
+inline Padded padded_input(const Images& x, const Images& y, Window w) {
+  Index bottom = (y.height - 1) * w.stride + w.size - w.top - x.height;
+  Index right = (y.width - 1) * w.stride + w.size - w.left - x.width;
+  return {x, std::max({w.top, w.left, bottom, right})};
+}
+
 template <class Offset>
 Offsets grid(Index outer, Index middle, Index inner, Offset offset) {
   Offsets offsets;
@@ -82,28 +89,30 @@ inline ffi::Error run_passes(ffi::ThreadPool& pool, const Padded& input, const I
   });
 }
 
-inline Pass forward_pass(const Padded& x, const Images& y, Index chunk, Index size, Index stride) {
+inline Pass forward_pass(const Padded& x, const Images& y, Index chunk, Window w) {
   Pass pass;
-  pass.windows = grid(chunk, y.height, y.width,
-                      [&](Index n, Index i, Index j) { return x.at(n, i * stride, j * stride); });
+  pass.windows = grid(chunk, y.height, y.width, [&](Index n, Index i, Index j) {
+    return x.at(n, i * w.stride + x.border - w.top, j * w.stride + x.border - w.left);
+  });
   pass.taps =
-      grid(size, size, x.source.channels, [&](Index i, Index j, Index c) { return x.at(0, i, j) + c; });
+      grid(w.size, w.size, x.source.channels, [&](Index i, Index j, Index c) { return x.at(0, i, j) + c; });
   pass.outputs = strided(pass.windows.size(), y.channels);
   pass.weights = strided(pass.taps.size(), y.channels);
   return pass;
 }
 
-inline ffi::Error value(ffi::ThreadPool& pool, Images x, Images y, const float* kernel, Index size,
-                        Index stride) {
-  Padded input{x, size / 2};
+inline ffi::Error value(ffi::ThreadPool& pool, Images x, Images y, const float* kernel, Window w) {
+  Padded input = padded_input(x, y, w);
   Index chunk = images_per_chunk(y);
-  return run_passes(pool, input, y, chunk, {forward_pass(input, y, chunk, size, stride)}, kernel, 1);
+  return run_passes(pool, input, y, chunk, {forward_pass(input, y, chunk, w)}, kernel, 1);
 }
 
 // Each position within a stride-by-stride cell is reached by its own taps.
-inline ffi::Error input_gradient(ffi::ThreadPool& pool, Images x, Images y, const float* kernel, Index size,
-                                 Index stride) {
-  Index border = size / 2, chunk = images_per_chunk(y);
+inline ffi::Error input_gradient(ffi::ThreadPool& pool, Images x, Images y, const float* kernel, Window w) {
+  const Index size = w.size, stride = w.stride, chunk = images_per_chunk(y);
+  const Index border = std::max({(size - 1 - w.top) / stride, (size - 1 - w.left) / stride, Index(0),
+                                 (x.height - 1 + w.top) / stride + 1 - y.height,
+                                 (x.width - 1 + w.left) / stride + 1 - y.width});
   Padded input{y, border};
   std::vector<Pass> passes;
   for (Index top = 0; top < stride; ++top) {
@@ -115,10 +124,10 @@ inline ffi::Error input_gradient(ffi::ThreadPool& pool, Images x, Images y, cons
       pass.outputs = grid(chunk, rows, columns, [&](Index n, Index i, Index j) {
         return x.at(n, top + i * stride, left + j * stride);
       });
-      for (Index i = (top + border) % stride; i < size; i += stride) {
-        for (Index j = (left + border) % stride; j < size; j += stride) {
+      for (Index i = (top + w.top) % stride; i < size; i += stride) {
+        for (Index j = (left + w.left) % stride; j < size; j += stride) {
           for (Index c = 0; c < y.channels; ++c) {
-            pass.taps.push_back(input.at(0, (top + border - i) / stride, (left + border - j) / stride) + c);
+            pass.taps.push_back(input.at(0, (top + w.top - i) / stride, (left + w.left - j) / stride) + c);
             pass.weights.push_back((i * size + j) * x.channels * y.channels + c);
           }
         }
@@ -128,11 +137,10 @@ inline ffi::Error input_gradient(ffi::ThreadPool& pool, Images x, Images y, cons
   return run_passes(pool, input, x, chunk, passes, kernel, y.channels);
 }
 
-inline ffi::Error kernel_gradient(ffi::ThreadPool& pool, Images x, Images y, float* kernel, Index size,
-                                  Index stride) {
-  Padded input{x, size / 2};
+inline ffi::Error kernel_gradient(ffi::ThreadPool& pool, Images x, Images y, float* kernel, Window w) {
+  Padded input = padded_input(x, y, w);
   Index chunk = images_per_chunk(y), chunks = ceil_div(y.count, chunk), panels = y.panels();
-  Pass pass = forward_pass(input, y, chunk, size, stride);
+  Pass pass = forward_pass(input, y, chunk, w);
   Index taps = pass.taps.size();
   Offsets panel_rows = strided(taps, kWidth);
   SlicedSums sums(chunks, taps, y.channels);

@@ -21,6 +21,11 @@ struct Images {
   }
 };
 
+// A square kernel. The zeros below and to the right of the image follow from the size of the output.
+struct Window {
+  Index size, stride, top, left;
+};
+
 // The part of `count` things that falls to one of `parts`.
 struct Share {
   Index begin, end;

@@ -63,12 +63,8 @@ struct Panel {
     for (int i = 0; i < kVectors; ++i) {
       Vector part = parts[i];
       if (count >= (i + 1) * LANES) *reinterpret_cast<Unaligned*>(target + i * LANES) = part;
-      else if (count > i * LANES) scatter_part(part, target, 1, i * LANES, count);
+      else if (count > i * LANES) store_part(part, target, i * LANES, count);
     }
-  }
-
-  void scatter(float* target, Index stride, Index count) const {
-    for (int i = 0; i < kVectors; ++i) scatter_part(parts[i], target, stride, i * LANES, count);
   }
 
  private:
@@ -80,10 +76,19 @@ struct Panel {
     return part;
   }
 
-  static void scatter_part(Vector part, float* target, Index stride, Index first, Index end) {
-    for (Index i = first; i < std::min(end, first + LANES); ++i) target[i * stride] = part[i - first];
+  static void store_part(Vector part, float* target, Index first, Index end) {
+    for (Index i = first; i < std::min(end, first + LANES); ++i) target[i] = part[i - first];
   }
 };
+
+INLINE float sum_lanes(Vector vector) {
+  using Four = float __attribute__((vector_size(16)));
+  Four fours[LANES / 4], sum{};
+  __builtin_memcpy(fours, &vector, sizeof vector);
+  UNROLLED
+  for (Four four : fours) sum += four;
+  return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
 
 inline float* floats(Panel* panels) { return reinterpret_cast<float*>(panels); }
 
@@ -105,15 +110,16 @@ INLINE Panel max(const Panel& a, const Panel& b) {
   return Panel::from([&](int i) { return a.parts[i] > b.parts[i] ? a.parts[i] : b.parts[i]; });
 }
 
+// Not a constant, or GCC would compare and blend where one `max` will do.
+inline float lowest_exponent = -127;
+
 // 2^x for x below 127, to 3e-7. It keeps a NaN, so that a diverged run is still seen to diverge.
 INLINE Panel exp2(Panel x) {
   constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(x) + 127 in a float's lowest bits
-  x = max(Panel::all(-127), x);
+  x = max(Panel::all(lowest_exponent), x);
   Panel rounded = x + kRounder, f = x - (rounded - kRounder);
   Panel power = Panel::from([&](int i) { return (Vector)((Bits)rounded.parts[i] << 23); });
-  Panel series = Panel::all(0.00132647273f);  // a minimax fit of 2^f for |f| <= 1/2
-  UNROLLED
-  for (float term : {0.00967151299f, 0.0555073358f, 0.240222424f, 0.693147004f, 1.0f})
-    series = series * f + term;
-  return power * series;
+  // A minimax fit of 2^f for |f| <= 1/2, in three parts that need not wait for each other.
+  Panel square = f * f, high = f * 0.00132647273f + 0.00967151299f, middle = f * 0.0555073358f + 0.240222424f;
+  return power * ((high * square + middle) * square + (f * 0.693147004f + 1.0f));
 }

@@ -17,6 +17,10 @@ using Output = ffi::ResultBuffer<ffi::F32>;
 #define RETURN_IF_FAILED(...) \
   if (ffi::Error error = (__VA_ARGS__); error.failure()) return error
 
+inline ffi::Error out_of_memory() {
+  return {ffi::ErrorCode::kResourceExhausted, "a CPU kernel ran out of memory"};
+}
+
 // Tasks must depend on shapes alone, so that the number of threads never changes a result.
 // The caller works too, and waits only for tasks that have started: a busy pool cannot deadlock it.
 inline ffi::Error run_tasks(ffi::ThreadPool& pool, Index count, const std::function<void(Index)>& task) {
@@ -38,6 +42,5 @@ inline ffi::Error run_tasks(ffi::ThreadPool& pool, Index count, const std::funct
     pool.Schedule(decltype(work)(work));
   work();
   while (progress->finished < count) std::this_thread::yield();
-  if (progress->out_of_memory) return {ffi::ErrorCode::kResourceExhausted, "a CPU kernel ran out of memory"};
-  return ffi::Error::Success();
+  return progress->out_of_memory ? out_of_memory() : ffi::Error::Success();
 }
