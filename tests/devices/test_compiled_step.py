@@ -1,6 +1,7 @@
 """What the compiled step holds, on several devices and on accelerators."""
 
 import re
+from functools import partial
 
 import flax.linen as nn
 import jax
@@ -77,10 +78,8 @@ def test_scoring_gathers_nothing():
     )
     candidate = Candidate(run, run.layout)
     variables = candidate.first_carry()[0].variables
-    assert (
-        count_all_gathers(run.program.scorer._step(run.layout).lower(variables, candidate.batch()).compile())
-        == 0
-    )
+    step = sweep.lift(partial(run.program.scorer._score_batch, run.layout), run.layout)
+    assert count_all_gathers(step.lower(variables, candidate.batch()).compile()) == 0
 
 
 def exported_for_a_tpu(changes):
