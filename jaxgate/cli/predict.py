@@ -47,6 +47,8 @@ def run(arguments: Namespace) -> None:
         with fastest_forms_here(stored.config.train.fast_paths):
             probabilities = np.asarray(stored.probabilities(variables, images.images(indices)))
         for index, chances in zip(indices, probabilities, strict=True):
+            if not np.isfinite(chances).all():
+                raise InputError(f"{stored.folder} puts out NaN for {files[index]}: its weights are unsound")
             for label in np.argsort(-chances)[: arguments.top]:
                 rows.append((str(files[index]), class_names[label], float(chances[label])))
 

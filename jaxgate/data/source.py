@@ -87,9 +87,21 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
 
 
+def check_link(path: Path | str) -> None:
+    """Refuses a link to nothing or to an empty folder, which is all that an unmounted disk leaves."""
+    if os.path.islink(path) and (not os.path.exists(path) or (os.path.isdir(path) and not os.listdir(path))):
+        state = "is empty" if os.path.exists(path) else "cannot be reached"
+        raise InputError(
+            f"{path} is a link to {os.readlink(path)}, which {state}. Restore that, or remove the link"
+        )
+
+
 def visible_entries(folder: Path) -> list[Path]:
-    """What a folder holds, in order of name."""
-    return sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
+    """What a folder of data holds, in order of name. A broken link may have been any of it."""
+    entries = sorted(entry for entry in folder.iterdir() if not is_hidden(entry.name))
+    for entry in entries:
+        check_link(entry)
+    return entries
 
 
 def check_size(what: object, size: float, limit: float) -> None:

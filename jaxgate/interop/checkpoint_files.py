@@ -42,6 +42,10 @@ _STORAGE_TYPES: dict[str, DTypeLike] = {
     "ComplexFloatStorage": "<c8",
     "ComplexDoubleStorage": "<c16",
 }
+_PACKED_TENSORS = {
+    "torch._utils._rebuild_sparse_tensor": "sparse tensor. Call to_dense()",
+    "torch._utils._rebuild_qtensor": "quantised tensor. Call dequantize()",
+}
 # Safety does not rest on these lists, since a stand-in would run nothing either. But no training script
 # saves such a call, so its owner should hear of it before opening the file with another program.
 _SYSTEM_MODULES = ("os", "posix", "nt", "subprocess", "runpy", "shutil", "socket", "webbrowser")
@@ -236,6 +240,10 @@ def _as_checkpoint(content: object, read_storage: Callable[[str], np.ndarray], p
         }
         for prefix in of_layers or with_tensors
     }
+    for prefix, values in nested_dicts(content):
+        for key, value in values.items() if prefix in state_dicts else ():
+            if isinstance(value, _StandIn) and (kind := _PACKED_TENSORS.get(value.origin)):
+                raise InputError(f"{path} holds {key!r} as a {kind} before saving")
     entries = content if isinstance(content, Mapping) else {}
     has_layers = any(key.endswith(".weight") for arrays in state_dicts.values() for key in arrays)
     for value in (content, *(entries.get(key) for key in USUAL_KEYS)):

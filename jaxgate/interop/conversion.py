@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import flax.linen as nn
@@ -56,6 +56,10 @@ _MODULES = [
 ]
 # CNNtention's multi-head code uses its `key` weights as the queries, and its `query` weights as the keys.
 _MULTI_HEAD = {"query": "key", "key": "query", "value": "val", "output": "linear"}
+# What weight norm, spectral norm, and pruning whose mask was not saved leave in place of a weight.
+_COMPUTED = re.compile(r"\.((weight|bias)_(orig|g|v)|parametrizations\.\w+\.original\d?)$")
+_IF_PRUNED = "A network whose channels were pruned away cannot be imported; one pruned with masks can"
+_LARGEST_WEIGHT = 1e19  # its square overflows float32
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +119,7 @@ def _backbone_settings(arrays: Arrays, stages: _Stages, strides: Table) -> Table
     if stages.widths != doubling:
         raise InputError(
             f"jaxgate has no ResNet whose stages put out {stages.widths} channels: after a stem of {width}, "
-            f"its stages put out {doubling}"
+            f"its stages put out {doubling}. {_IF_PRUNED}"
         )
 
     inner_width, group_width, _, _ = _kernel_shape(arrays, "layer1.0.conv2")
@@ -177,7 +181,9 @@ def _to_flax_layout(array: np.ndarray, shape: tuple[int, ...], key: str) -> np.n
     else:
         converted = array
     if converted.shape != shape:
-        raise InputError(f"{key!r} has shape {array.shape}, which does not fit the rest of the network")
+        is_narrower = converted.ndim == len(shape) and all(np.less_equal(converted.shape, shape))
+        hint = f". {_IF_PRUNED}" if is_narrower else ""
+        raise InputError(f"{key!r} has shape {array.shape}, which does not fit the rest of the network{hint}")
     return converted
 
 
@@ -194,22 +200,63 @@ def _without_convolution_biases(backbone: Arrays) -> Arrays:
     return arrays
 
 
+def check_values(name: str, array: np.ndarray, is_variance: bool) -> None:
+    """Refuses values that no working network has."""
+    with np.errstate(over="ignore"):
+        values = np.asarray(array, np.float32)
+    if not np.isfinite(values).all():
+        raise InputError(f"{name} holds NaN or infinity: training diverged, or half precision overflowed")
+    if is_variance and (values < 0).any():
+        raise InputError(
+            f"{name} holds the negative variance {values.min():g}: the weights are damaged, or were "
+            "extrapolated or perturbed together with the statistics"
+        )
+    if not is_variance and (np.abs(values) > _LARGEST_WEIGHT).any():
+        raise InputError(f"{name} reaches {np.abs(values).max():g}, which overflows: training diverged")
+
+
+def _check_arrays(arrays: Arrays) -> None:
+    for key, array in arrays.items():
+        is_real = np.can_cast(array.dtype, np.float64, "same_kind")
+        if not is_real or not array.size:
+            raise InputError(f"{key!r} holds no real numbers: it is {array.dtype} of shape {array.shape}")
+        if array.dtype.kind in "biu" and array.itemsize == 1:
+            raise InputError(f"{key!r} is quantised to {array.dtype}. Save the weights as floats")
+        check_values(repr(key), array, key.endswith(".running_var"))
+
+
+def _refuse_computed_weights(keys: Iterable[str]) -> None:
+    if computed := list_some(filter(_COMPUTED.search, keys)):
+        raise InputError(
+            f"the network computes its weights from {computed}, as weight norm, spectral norm and pruning "
+            "without its masks do. Make them plain before saving, with prune.remove, remove_parametrizations "
+            "or their like in torch.nn.utils"
+        )
+
+
 def convert(
     checkpoint: Checkpoint, alpha: float | None, num_heads: int, strides: Table, weights: str | None = None
 ) -> Converted:
     """Converts the ResNet that `weights` names, or else the likeliest one. It logs what it leaves out."""
     network = choose_network(checkpoint, weights)
     if network is None:
+        _refuse_computed_weights(key for key in checkpoint.arrays if "layer" in key)
         raise InputError(
             "this is not a ResNet that jaxgate knows: no key ends in 'layer1.0.conv1.weight' or another "
             f"library's name for it. The keys are: {list_some(checkpoint.arrays) or 'none'}"
         )
+    own_head = (f"{network.prefix}fc.", f"{network.prefix}linear.")
+    _refuse_computed_weights(
+        [*network.backbone, *(key for key in network.others if key.startswith(own_head))]
+    )
+    _check_arrays(network.backbone)
     arrays, stages = network.backbone, _Stages(network.backbone)
     settings, gates = _backbone_settings(arrays, stages, strides), _gate_settings(arrays, alpha, num_heads)
     if gates and settings["name"] == ANY_RESNET:
         raise InputError(f"no known gated or quotient ResNet has stages of {stages.blocks} blocks")
     config = validate(ModelConfig, settings | gates)
     head = find_head(network, stages.widths[-1])
+    _check_arrays(head or {})
     if config.norm == "bn":  # IEBN's gate reads its input before the mean is subtracted
         arrays = _without_convolution_biases(arrays)
     arrays = arrays | (head or {"fc.weight": np.zeros((1, stages.widths[-1])), "fc.bias": np.zeros(1)})
@@ -221,14 +268,10 @@ def convert(
         raise InputError(f"the state dict has unknown keys: {list_some(unknown)}")
     if missing := paths.keys() - arrays.keys():
         raise InputError(f"the state dict lacks keys: {list_some(missing)}")
-    variables = {}
-    for key, path in paths.items():
-        converted = _to_flax_layout(arrays[key], wanted[path].shape, key).astype(np.float32)
-        if not np.isfinite(converted).all():
-            raise InputError(
-                f"{key!r} holds NaN or infinity: training diverged, or half precision overflowed"
-            )
-        variables[path] = jnp.asarray(converted)
+    variables = {
+        path: jnp.asarray(_to_flax_layout(arrays[key], wanted[path].shape, key).astype(np.float32))
+        for key, path in paths.items()
+    }
     return Converted(config, model, traverse_util.unflatten_dict(variables), stages.depth, head is not None)
 
 
@@ -267,7 +310,8 @@ def from_torch(
       The model and its float32 variables.
 
     Raises:
-      InputError: The network is not a known ResNet, or a key is missing, left over or of the wrong shape.
+      InputError: The network is not a known ResNet, a key is missing, left over or of the wrong shape, or a
+        value cannot be right, such as NaN or a negative variance.
 
     Example:
       A state dict usually comes from `model.state_dict()` or `read_weights`. This one is a tiny ResNet-8.

@@ -14,6 +14,11 @@ from jaxgate.interop.checkpoint_files import USUAL_KEYS, Arrays, Checkpoint
 # DataParallel, torch.compile, FSDP and activation checkpointing put these into names, at any depth.
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 _COUNTERS = ("num_batches_tracked", "total_ops", "total_params")
+# The keys of a pruned tensor and of its mask, in torch.nn.utils.prune and in torch.ao.pruning.
+_PRUNED = (
+    (re.compile(r"(.*\.)(\w+)_orig"), r"\1\2_mask"),
+    (re.compile(r"(.*\.)parametrizations\.(\w+)\.original"), r"\1parametrizations.\2.0.mask"),
+)
 _AVERAGED = re.compile(r"_(model|net)?(ema|swa|avg|averaged?|shadow|polyak)(model|net)?_")
 # Self-supervised training and distillation keep a second network, which only provides targets.
 _SUPPORTING = re.compile(r"_(teacher|momentum|target|encoder_k|attacker)_")
@@ -117,6 +122,17 @@ def _shared_prefix(key: str, prefix: str) -> str:
     return prefix
 
 
+def _apply_pruning_masks(arrays: Arrays) -> None:
+    """PyTorch keeps a pruned tensor as its original values and a mask, and computes with their product."""
+    for key in list(arrays):
+        for original, mask in _PRUNED:
+            match = original.fullmatch(key)
+            if match and (mask_key := match.expand(mask)) in arrays:
+                if arrays[mask_key].shape != arrays[key].shape:
+                    raise InputError(f"the pruning mask {mask_key!r} does not have the shape of {key!r}")
+                _add_once(arrays, match[1] + match[2], arrays.pop(key) * arrays.pop(mask_key), key)
+
+
 def find_networks(arrays: Mapping[str, np.ndarray]) -> list[Network]:
     """Each ResNet among some arrays. A checkpoint often has two: the latest and the averaged weights.
 
@@ -129,6 +145,7 @@ def find_networks(arrays: Mapping[str, np.ndarray]) -> list[Network]:
     for key, array in arrays.items():
         if not key.endswith(_COUNTERS):
             _add_once(remaining, unwrapped(key), array, key)
+    _apply_pruning_masks(remaining)
     landmarks = [(key, mark) for key in remaining for mark in _SPELLINGS if f".{key}".endswith(f".{mark}")]
     networks = []
     for first_key, mark in landmarks:

@@ -16,6 +16,7 @@ from flax import traverse_util
 from jaxgate._io.storage import RESULTS_FORMAT, Location, write_file
 from jaxgate._types import Json, PyTree
 from jaxgate.config.files import read_text
+from jaxgate.data.source import check_link
 from jaxgate.errors import InputError, require
 from jaxgate.interop.checkpoint_files import USUAL_KEYS, Arrays, Checkpoint, read_checkpoint
 from jaxgate.interop.conversion import StateDict
@@ -117,10 +118,15 @@ def _fetch(repository: str, *alternatives: str) -> Path:
 def locate(source: str) -> WeightFiles:
     """The files of a file of weights, of its folder, or of a repository such as `timm/resnet18.a1_in1k`."""
     path = Path(source).expanduser()
+    check_link(path)
     if path.is_file() or path.is_dir():
-        weights = path if path.is_file() else _file_in(path)
-        beside = map(weights.with_name, (_CONFIG, _PROCESSOR))
-        return WeightFiles(weights, *(file if file.is_file() else None for file in beside))
+        folder = path if path.is_dir() else path.parent
+        for name in (_CONFIG, _PROCESSOR, *(_USUAL_FILES if path.is_dir() else ())):
+            check_link(
+                folder / name
+            )  # as Hugging Face's cache leaves them when it is copied without its blobs
+        beside = (file if file.is_file() else None for file in (folder / _CONFIG, folder / _PROCESSOR))
+        return WeightFiles(path if path.is_file() else _file_in(path), *beside)
     repository = _hub_name(source)
     if repository is None:
         raise InputError(

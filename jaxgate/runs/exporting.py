@@ -7,6 +7,7 @@ from pathlib import Path
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import safetensors
 from flax import traverse_util
 
@@ -20,7 +21,7 @@ from jaxgate.data import Preprocessing
 from jaxgate.errors import InputError
 from jaxgate.interop import write_safetensors
 from jaxgate.interop.checkpoint_files import read_safetensors
-from jaxgate.interop.conversion import ANY_RESNET
+from jaxgate.interop.conversion import ANY_RESNET, check_values
 from jaxgate.models import build_model, check_model
 from jaxgate.runs.checkpoints import restore_into
 from jaxgate.runs.stored_run import StoredRun
@@ -115,7 +116,8 @@ def load_export(path: Location, *, trust_code: bool = False) -> Export:
       The model, its variables, and the preprocessing with the class names.
 
     Raises:
-      InputError: if the file is damaged or no export, or names code that is not trusted.
+      InputError: if the file is damaged or no export, holds values that cannot be right, or names code that
+        is not trusted.
 
     Example:
       >>> import tempfile
@@ -141,10 +143,17 @@ def load_export(path: Location, *, trust_code: bool = False) -> Export:
     config = validate(ModelConfig, description["model"], prefix=f"{file}: model.")
     fields = description["preprocessing"] | {"class_names": description["class_names"]}
     preprocessing = validate(Preprocessing, fields, prefix=f"{file}: preprocessing.")
+    if not (
+        np.isfinite([*preprocessing.mean, *preprocessing.std]).all() and min(preprocessing.std, default=0) > 0
+    ):
+        raise InputError(f"{file}: preprocessing needs a finite mean, and a finite std above 0")
     if not trust_code:
         _refuse_code(config, file)
     classes = len(preprocessing.class_names)
     model = build_model(config, classes)
     shapes = check_model(model, preprocessing.image_shape, classes)
     variables = restore_into(shapes, traverse_util.unflatten_dict(arrays, sep="/"))
+    for key, array in arrays.items():
+        if key.startswith(("params/", "batch_stats/")) and jnp.issubdtype(array.dtype, jnp.floating):
+            check_values(f"{file}: {key}", array, key.startswith("batch_stats/") and key.endswith("/var"))
     return Export(model, jax.tree.map(jnp.asarray, variables), preprocessing, config)

@@ -1,6 +1,7 @@
 """Picks the reader for a source from its name, or from the files it holds."""
 
 import lzma
+import os
 import tarfile
 import zipfile
 import zlib
@@ -11,7 +12,7 @@ from jaxgate.config import DataConfig
 from jaxgate.data import notes
 from jaxgate.data.formats import archives, classics, folders, npz, parquet, tfds
 from jaxgate.data.images import SUFFIXES
-from jaxgate.data.source import PLAIN_NAMES, Source, split_of, visible_entries
+from jaxgate.data.source import PLAIN_NAMES, Source, check_link, is_hidden, split_of, visible_entries
 from jaxgate.errors import InputError
 
 _MAX_WRAPPERS = 8
@@ -40,6 +41,7 @@ def read_source(config: DataConfig) -> Source:
         elif name and (path := Path(name).expanduser()).exists():
             source = _read_path(path.absolute(), config)
         else:
+            check_link(os.path.expanduser(name))
             raise InputError(f"the data source {name!r} does not exist; use digits, tfds:NAME or a path")
     except InputError:
         raise
@@ -64,7 +66,13 @@ def _read_path(path: Path, config: DataConfig, wrappers: int = 0) -> Source:
         with notes.renaming(str(unpacked), str(path)):
             return _read_path(unpacked, config, wrappers + 1)
 
-    entries = visible_entries(path if path.is_dir() else path.parent)
+    if path.is_dir():
+        entries = visible_entries(path)
+    else:  # the file may lie among anything, so only the links that could belong to it matter
+        entries = sorted(entry for entry in path.parent.iterdir() if not is_hidden(entry.name))
+        for entry in entries:
+            if classics.is_own_file(entry.name) and classics.is_own_file(path.name):
+                check_link(entry)
     if source := _read_data_files(path, entries, config):
         if path.is_dir() and (unread := [entry.name for entry in entries if folders.has_images(entry)]):
             notes.warn(f"{path}: reading its data files, and not the images in {notes.listed(unread)}")

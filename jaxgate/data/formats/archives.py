@@ -5,6 +5,7 @@ import json
 import lzma
 import os
 import shutil
+import stat
 import tarfile
 import tempfile
 import zipfile
@@ -130,6 +131,8 @@ def _zip_files(archive: Path, limit: float) -> Iterator[tuple[str, IO[bytes]]]:
         for entry in entries:
             if entry.flag_bits & _ZIP_ENCRYPTED_FLAG:
                 raise InputError(f"{archive} is encrypted; unpack it first")
+            if stat.S_ISLNK(entry.external_attr >> 16):  # the upper half is the Unix mode
+                raise InputError(f"{archive} holds the link {entry.filename!r}; unpack it first")
             yield _zip_name(entry, archive), zipped.open(entry)
 
 

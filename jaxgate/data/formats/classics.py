@@ -36,6 +36,12 @@ _CIFAR_SPLITS = {
 _FlatImages: TypeAlias = UInt8[np.ndarray, "count 3072"]  # the red plane, then green, then blue
 
 
+def is_own_file(name: str) -> bool:
+    """Whether one of the readers here would use a file of this name."""
+    others = "|".join([*_CIFAR_SPLITS.values(), r"batches\.meta(\.txt)?|(fine_label_names|.*mapping)\.txt"])
+    return any(re.fullmatch(pattern, name) for pattern in (CIFAR_FILE, IDX_FILE, SVHN_FILE, others))
+
+
 def read_digits() -> Source:
     """Reads the handwritten digits that come with scikit-learn."""
     from sklearn.datasets import load_digits  # slow to import

@@ -20,6 +20,7 @@ from jaxgate.data.source import (
     Part,
     Source,
     Splits,
+    check_link,
     choose_splits,
     describe_files,
     is_hidden,
@@ -76,6 +77,8 @@ def _scan(path: str, depth: int, unread: list[str]) -> Folder:
     for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
         if is_hidden(entry.name):
             continue
+        if entry.is_symlink():
+            check_link(entry.path)
         suffix = os.path.splitext(entry.name)[1].lower()
         if entry.is_dir():
             subfolder = _scan(entry.path, depth + 1, unread)
@@ -143,6 +146,12 @@ def read(root: Path, asked: Splits) -> Source:
         first = next(file for file in folder.images if os.path.dirname(file) == path)
         count = notes.counted(folder.loose_images)
         notes.warn(f"{path}: not using {count} outside its class folders, such as {first}")
+    parents = {Path(folder.path) for folder in (holder, *splits.values())}
+    below = [entry for parent in parents if parent.is_dir() for entry in visible_entries(parent)]
+    if empty := sorted(
+        entry.relative_to(root) for entry in below if entry.is_dir() and not os.listdir(entry)
+    ):
+        notes.warn(f"{root}: not using {notes.listed(empty)}, with nothing inside")  # a mount point, perhaps
     if in_classes := [os.path.relpath(file, root) for file in unread if os.path.dirname(file) != top.path]:
         notes.warn(
             f"{root}: not using {notes.counted(len(in_classes), 'file')} without the suffix of an image "

@@ -32,6 +32,7 @@ from jaxgate.data.source import (
     Part,
     Source,
     Splits,
+    check_link,
     choose_splits,
     describe_files,
     without_unlabelled,
@@ -85,6 +86,9 @@ def read_named(name: str, asked: Splits) -> Source:
         raise InputError(f"tfds:{name} is not of the form tfds:NAME, tfds:NAME/CONFIG or tfds:NAME:VERSION")
     root = as_path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets")
     dataset, _, version = name.partition(":")
+    if not is_remote(root):  # or an older version would be read, or the set downloaded again
+        for path in (root / dataset, *find_files(root / dataset, version or "*")):
+            check_link(Path(path))
     prepared = [path for path in prepared_versions(root / dataset) if version in ("", path.name)]
     if prepared:
         return read_prepared(prepared[-1], asked)
