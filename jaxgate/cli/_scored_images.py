@@ -40,7 +40,8 @@ def _is_runs_own(stored: StoredRun, name: str, split: Split | None) -> bool:
 
 def _divided_as_the_run(stored: StoredRun, changes: Table) -> Dataset:
     own = stored.config.data.model_dump() | {"mix_ratio": 0}
-    return load_again(validate(DataConfig, own | changes, "data."), stored.preprocessing)
+    trained_on = [stored.inputs["train"]["fingerprint"]]
+    return load_again(validate(DataConfig, own | changes, "data."), stored.preprocessing, trained_on)
 
 
 def _if_same_data(stored: StoredRun, changes: Table) -> Dataset | None:

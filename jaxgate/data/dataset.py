@@ -174,6 +174,7 @@ class Dataset:
       test: The examples whose score is reported. It is None after `without_test`.
       preprocessing: The image shape, the normalisation and the class names.
       foreign: Images from `data.mix_source`, which join training batches and carry no loss.
+      source: The `data.source` that was read, or None for a dataset that was put together in Python.
     """
 
     train: Split
@@ -181,6 +182,7 @@ class Dataset:
     test: Split | None
     preprocessing: Preprocessing
     foreign: Split | None = None
+    source: str | None = None
 
     @property
     def num_classes(self) -> int:

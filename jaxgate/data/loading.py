@@ -1,5 +1,6 @@
 """From a data config to splits: for a new network, or in the shape, scale and classes of a trained one."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from jaxgate.data.dataset import NO_LABEL, Dataset, Preprocessing, Split
 from jaxgate.data.decoding import LazyImages, PixelScale, choose_shape, to_shape
 from jaxgate.data.formats import read_source
 from jaxgate.data.images import Shape
+from jaxgate.data.overlap import without_copies
 from jaxgate.data.source import Encoded, Indices, Labels, Part, Source
 from jaxgate.errors import InputError
 
@@ -71,6 +73,14 @@ def _divide(splits: dict[str, Split], config: DataConfig) -> tuple[Split, Split 
     return train, validation, test
 
 
+def _apart_from(train: Split, scored: list[Split | None], trained_on: Collection[str]) -> Split:
+    """`train` without its copies of scored images, unless a stored run was started with them."""
+    kept = without_copies(train, [split for split in scored if split is not None])
+    if len(kept) == len(train) or (trained_on and train.fingerprint in trained_on):
+        return train
+    return replace(kept, origin=f"{train.origin}, less {len(train) - len(kept):,} that are also scored")
+
+
 def _class_names(source: Source, where: str) -> Names:
     """The names of the classes, once each label is known to stand for one."""
     names = names_of(Labelling(source.main.labels, source.class_names), where)
@@ -122,20 +132,24 @@ def _mixed_in(config: DataConfig, train: Split, known: Preprocessing) -> Split |
     return replace(split, labels=np.full(len(split), NO_LABEL, np.int32), origin=f"from {config.mix_source}")
 
 
-def load_dataset(config: DataConfig) -> Dataset:
+def load_dataset(config: DataConfig, trained_on: Collection[str] = ()) -> Dataset:
     """Reads `config.source`, and holds out whichever of the test and validation splits it lacks.
 
-    The shape, the classes, the scale and the normalisation come from the training images alone. Guesses
-    are logged, and so are warnings of data that is left out and of scored images that are also trained on.
+    The shape, the classes, the scale and the normalisation come from the training images alone. Where more
+    than a few validation or test images are also training images, training goes without them. Guesses are
+    logged, and so are warnings of data that is left out.
 
     Args:
       config: The data settings.
+      trained_on: The `Split.fingerprint` of the training images of stored runs that are to go on. A run that
+        was started with copies of scored images gets them again.
 
     Returns:
       The splits, with the preprocessing that a network trained on them needs.
 
     Raises:
-      InputError: The source is missing, damaged, too large, or does not suit the settings.
+      InputError: The source is missing, damaged, too large, or does not suit the settings, or all the
+        training images of a class are also scored.
 
     Example:
       >>> dataset = load_dataset(DataConfig(source="digits"))
@@ -157,7 +171,17 @@ def load_dataset(config: DataConfig) -> Dataset:
         raise InputError(f"data.stream is for image folders, Parquet and TFDS; {where} holds arrays")
     scales.check_splits_agree(splits, scale, where)
 
-    train, validation, test = _divide(splits, config)
+    offered, validation, test = _divide(splits, config)
+    train = _apart_from(offered, [test, validation], trained_on)
+    if lost := [repr(names[label]) for label in np.setdiff1d(offered.labels, train.labels)]:
+        raise InputError(
+            f"{where}: every training image of the class {notes.listed(lost)} is also a validation or test "
+            "image, so no score would say how it does on new ones. Remove the copies, and jaxgate holds out "
+            "any split that is then missing"
+        )
+    if len(train) < len(offered):
+        copies = notes.counted(len(offered) - len(train))
+        notes.warn(f"{where}: leaving {copies} out of training, as copies of validation or test images")
     mean, std = _channel_moments(train, config)
     preprocessing = Preprocessing(
         image_shape=shape,
@@ -176,7 +200,7 @@ def load_dataset(config: DataConfig) -> Dataset:
     for kind, split in (("validation", validation), ("test", test)):
         if split is not None and (said := train.index.overlap_of(split.index).describe(kind)):
             notes.warn(f"{where}: {said}")
-    return Dataset(train, validation, test, preprocessing, _mixed_in(config, train, preprocessing))
+    return Dataset(train, validation, test, preprocessing, _mixed_in(config, train, preprocessing), where)
 
 
 def _resized_as_known(config: DataConfig, known: Preprocessing) -> DataConfig:
@@ -227,7 +251,7 @@ def load_labelled(config: DataConfig, preprocessing: Preprocessing) -> Split:
     return at_most(_for_network(part, config, preprocessing), config.test_limit, config.split_seed)
 
 
-def load_again(config: DataConfig, known: Preprocessing) -> Dataset:
+def load_again(config: DataConfig, known: Preprocessing, trained_on: Collection[str]) -> Dataset:
     """Divides a source as `load_dataset` does, but for a network that is already trained."""
     source, config = read_source(config), _resized_as_known(config, known)
     config = config.model_copy(update={"value_range": config.value_range or known.value_range})
@@ -237,7 +261,8 @@ def load_again(config: DataConfig, known: Preprocessing) -> Dataset:
         scale = scales.choose_scale(source.parts, config)
     parts = {name: _with_known_classes(source, name, known, config.source) for name in source.parts}
     splits = {name: _shaped(part, known.image_shape, scale, config) for name, part in parts.items()}
-    return Dataset(*_divide(splits, config), known)
+    train, validation, test = _divide(splits, config)
+    return Dataset(_apart_from(train, [test, validation], trained_on), validation, test, known)
 
 
 def load_unlabelled(images: Encoded, known: Preprocessing, config: DataConfig) -> Split:

@@ -1,5 +1,6 @@
 """Recognises training images by their content, under any name and in any format."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,20 +27,17 @@ _SKETCH_LENGTH = 127
 _NEAR = 0.2
 _NEARER_THAN_THE_NEXT = 0.35
 _SHARE_OF_NATURAL_LOOKALIKES = 0.03
+# Up to these shares of a scored split, copies stay in training, so that public sets are used as published.
+_MOST_IDENTICAL, _MOST_NEAR = 0.01, 0.1
+_FEWEST_TO_SCALE_UP = 5
 
 
 class Overlap(NamedTuple):
-    """How many of some images are also training images.
+    """How many of some images are also training images."""
 
-    Attributes:
-      compared: The images that were compared: all of them, unless they are streamed.
-      identical: Those with the very pixels of a training image.
-      near_share: The estimated share that are copies with small changes, as JPEG or resizing makes.
-    """
-
-    compared: int
-    identical: int
-    near_share: float
+    compared: int  # all of them, unless they are streamed
+    identical: int  # those with the very pixels of a training image
+    near_share: float  # the estimated share of copies with small changes, as JPEG or resizing makes
 
     def describe(self, kind: str) -> str | None:
         """A sentence on the overlap of the `kind` images, such as "test", or None if there is none."""
@@ -85,36 +83,32 @@ def _sketches(images: Images) -> Int8[np.ndarray, "count sketch"]:
 
 @dataclass(frozen=True)
 class ImageIndex:
-    """Enough of a split to know its images again, and too little to show them.
-
-    Attributes:
-      examples: The size of the split.
-      hashes: A hash of each image's pixels. Of a streamed split, at most `MAX_STREAMED` are hashed.
-      sketches: A short description of the look of some evenly spaced images, at most `MAX_SKETCHES`.
-    """
+    """Enough of a split to know its images again, and too little to show them."""
 
     examples: int
     hashes: UInt64[np.ndarray, " hashed"]
     sketches: Int8[np.ndarray, "sketched sketch"]
 
     @classmethod
-    def of(cls, split: "Split") -> "ImageIndex":
-        """Indexes a split. `Split.index` keeps the result."""
-        store = split.store
+    def of(cls, split: "Split", whole: bool = False) -> "ImageIndex":
+        """Unless `whole`, it sketches at most `MAX_SKETCHES` images, and reads `MAX_STREAMED` of a stream."""
+        store, count = split.store, len(split)
+        most_sketched = count if whole else MAX_SKETCHES
         if not isinstance(store, LazyImages):
-            return cls._of_some(split, np.arange(len(split)))
+            return cls._of_some(split, np.arange(count), most_sketched)
+        chosen = _evenly_spaced(count, count if whole else MAX_STREAMED)
 
         def decode_some() -> np.ndarray:
-            index = cls._of_some(split, _evenly_spaced(len(split), MAX_STREAMED))
+            index = cls._of_some(split, chosen, most_sketched)
             return np.column_stack([index.hashes[:, None].view(np.int8), index.sketches])
 
-        rows = cached_array(["index", *store.cache_key, split.fingerprint], decode_some)
-        return cls(len(split), np.array(rows[:, :8]).view("<u8").ravel(), np.array(rows[:, 8:]))
+        rows = cached_array(["index", *store.cache_key, split.fingerprint, len(chosen)], decode_some)
+        return cls(count, np.array(rows[:, :8]).view("<u8").ravel(), np.array(rows[:, 8:]))
 
     @classmethod
-    def _of_some(cls, split: "Split", chosen: Indices) -> "ImageIndex":
+    def _of_some(cls, split: "Split", chosen: Indices, most_sketched: int) -> "ImageIndex":
         is_sketched = np.zeros(len(chosen), bool)
-        is_sketched[_evenly_spaced(len(chosen), MAX_SKETCHES)] = True
+        is_sketched[_evenly_spaced(len(chosen), most_sketched)] = True
         step = max(1, _PIXELS_AT_ONCE // int(np.prod(split.store.shape[1:])))
         hashes, sketches = [], []
         for start in range(0, len(chosen), step):
@@ -124,26 +118,51 @@ class ImageIndex:
                 sketches.append(_sketches(images[wanted]))
         return cls(len(split), np.concatenate(hashes), np.concatenate(sketches))
 
-    def _near_share(self, other: "ImageIndex", is_identical: np.ndarray) -> float:
-        if len(self.sketches) < 2:
-            return 0.0
-        chosen = _evenly_spaced(len(other.sketches), _SKETCHES_COMPARED)
-        is_new = ~is_identical[_evenly_spaced(len(other.hashes), MAX_SKETCHES)][chosen]
+    def originals_of(self, sketches: Int8[np.ndarray, "count sketch"]) -> list[int]:
+        """For each sketch that is a near copy, the place of its original among these sketches."""
         ours = self.sketches.astype(np.float32) / _SKETCH_LENGTH
         halved_squares = (ours**2).sum(1) / 2
-        copies = 0
-        for sketch in other.sketches[chosen][is_new].astype(np.float32) / _SKETCH_LENGTH:
+        originals = []
+        for sketch in sketches.astype(np.float32) / _SKETCH_LENGTH if len(ours) > 1 else ():
             closeness = ours @ sketch - halved_squares
             best = closeness.argmax()
             closeness[best] = -np.inf
             nearest, next_nearest = np.linalg.norm(ours[[best, closeness.argmax()]] - sketch, axis=1)
-            copies += bool(sketch.any() and nearest < min(_NEAR, _NEARER_THAN_THE_NEXT * next_nearest))
-        share_sketched = len(self.sketches) / self.examples
-        if share_sketched < 1 and copies < 5:  # too few to scale up
-            return 0.0
-        return min(float(is_new.mean()), copies / len(chosen) / share_sketched)
+            if sketch.any() and nearest < min(_NEAR, _NEARER_THAN_THE_NEXT * next_nearest):
+                originals.append(int(best))
+        return originals
+
+    def scaled_up(self, found: int, searched: int) -> float:
+        """The copies to expect among all the images, from those found among some."""
+        is_too_few = searched < self.examples and found < _FEWEST_TO_SCALE_UP
+        return 0.0 if is_too_few else found * self.examples / searched
 
     def overlap_of(self, other: "ImageIndex") -> Overlap:
         """Looks for the images of `other` among these, which are the training images."""
         is_identical = np.isin(other.hashes, self.hashes)
-        return Overlap(len(other.hashes), int(is_identical.sum()), self._near_share(other, is_identical))
+        chosen = _evenly_spaced(len(other.sketches), _SKETCHES_COMPARED)
+        is_new = ~is_identical[_evenly_spaced(len(other.hashes), MAX_SKETCHES)][chosen]
+        near = self.scaled_up(len(self.originals_of(other.sketches[chosen][is_new])), len(self.sketches))
+        return Overlap(
+            len(other.hashes), int(is_identical.sum()), min(float(is_new.mean()), near / len(chosen))
+        )
+
+
+def without_copies(train: "Split", scored: Iterable["Split"]) -> "Split":
+    """`train` without its copies of scored images, for each scored split that has more than a few.
+
+    Samples decide whether there are, and only then is every image searched.
+    """
+    for split in scored:
+        index = train.index
+        identical = int(np.isin(split.index.hashes, index.hashes).sum())
+        expected = max(identical, index.scaled_up(identical, len(index.hashes)))
+        if expected > _MOST_IDENTICAL * len(split.index.hashes):
+            is_copy = np.isin(ImageIndex.of(train, True).hashes, ImageIndex.of(split, True).hashes)
+            train = train.subset(np.flatnonzero(~is_copy))
+        if len(train) and train.index.overlap_of(split.index).near_share > _MOST_NEAR:
+            originals = ImageIndex.of(train, True).originals_of(ImageIndex.of(split, True).sketches)
+            train = train.subset(np.delete(np.arange(len(train)), originals))
+        if not len(train):
+            break
+    return train

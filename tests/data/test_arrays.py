@@ -12,7 +12,8 @@ X, Y = pixels(20), np.arange(20) % 4
 
 
 def load(folder, x=X, y=Y, settings=None, **arrays):
-    np.savez(folder / "data.npz", **{"x_train": x, "y_train": y, "x_test": x, "y_test": y} | arrays)
+    splits = {"x_train": x, "y_train": y, "x_test": np.flip(x), "y_test": y}
+    np.savez(folder / "data.npz", **splits | arrays)
     return load_dataset(DataConfig(source=str(folder / "data.npz"), **(settings or {})))
 
 
@@ -32,7 +33,7 @@ def test_arrays_as_people_save_them(tmp_path, x, y):
 
 def test_standardised_floats_are_kept_as_they_are(tmp_path):
     x = normal(20, 8, 8)
-    np.testing.assert_array_equal(load(tmp_path, x).test.images(), x[..., None])
+    np.testing.assert_array_equal(load(tmp_path, x).test.images(), np.flip(x)[..., None])
 
 
 def test_normalisation_comes_from_the_training_images(tmp_path):

@@ -16,7 +16,7 @@ def load(source, **settings):
 
 
 def write(root, count=20, **options):
-    return write_folders(root, pixels(count), np.arange(count) % 2, **options)
+    return write_folders(root, pixels(count, seed=count), np.arange(count) % 2, **options)
 
 
 @pytest.mark.parametrize(

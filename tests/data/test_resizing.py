@@ -12,10 +12,10 @@ PIXELS = np.random.RandomState(0).randint(0, 256, (4, 12, 12, 3), np.uint8)
 def test_each_interpolation_gives_pillows_pixels_in_training_and_in_scoring(tmp_path, form):
     if form == "arrays":
         labels = np.arange(4) // 2
-        np.savez(tmp_path / "data.npz", x_train=PIXELS, y_train=labels, x_test=PIXELS, y_test=labels)
+        np.savez(tmp_path / "data.npz", x_train=~PIXELS, y_train=labels, x_test=PIXELS, y_test=labels)
     else:
-        for split in ("train", "test"):
-            for index, pixels in enumerate(PIXELS):
+        for split, images in (("train", ~PIXELS), ("test", PIXELS)):
+            for index, pixels in enumerate(images):
                 (tmp_path / split / "ab"[index // 2]).mkdir(parents=True, exist_ok=True)
                 Image.fromarray(pixels).save(tmp_path / split / "ab"[index // 2] / f"{index}.png")
     source = {"source": str(tmp_path), "stream": form == "streamed"}

@@ -151,7 +151,7 @@ def test_twelve_bit_test_files_beside_eight_bit_training_files(tmp_path):
     found = read(tmp_path)
     np.testing.assert_array_equal(found.test.images(), pixels(1, seed=5))
     assert "mixes deep images" in found.warnings
-    again = load_again(DataConfig(source=str(tmp_path), validation_fraction=0), found.preprocessing)
+    again = load_again(DataConfig(source=str(tmp_path), validation_fraction=0), found.preprocessing, ())
     assert again.describe() == found.dataset.describe()
 
 

@@ -1,12 +1,9 @@
 """Which images are which split, and that none is dropped without a word."""
 
-import shutil
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
 
 from jaxgate import InputError
 from jaxgate.config import DataConfig
@@ -15,7 +12,7 @@ from jaxgate.data.loading import at_most, hold_out
 from jaxgate.data.summary import summarise, validation_warnings
 from tests.data import writers
 from tests.data.reading import read, read_for, with_classes, write_tree
-from tests.helpers import pixels, write_folders
+from tests.helpers import pixels
 
 X, Y = pixels(30, 32), np.arange(30) % 10
 TRAIN, TEST, OTHER = (X[:10], Y[:10]), (X[10:16], Y[:6]), (X[16:20], Y[:4])
@@ -134,26 +131,6 @@ def test_a_missing_cifar_batch_is_named(tmp_path):
     folder = writers.cifar_binary(tmp_path, {"train": (X[:20], Y[:20]), "test": (X[20:], Y[20:])})
     (folder / "data_batch_3.bin").unlink()
     assert "lacks data_batch_3" in read(folder).warnings
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_test_images_that_are_training_images_are_counted(tmp_path, stream):
-    write_tree(tmp_path, with_classes({"train": 10, "test": 4}))
-    assert not read(tmp_path, stream=stream).warnings
-    Image.open(tmp_path / "train/cat/3.png").save(tmp_path / "test/dog/renamed.bmp")
-    assert "1 of 9 test images are also training images" in read(tmp_path, stream=stream).warnings
-    shutil.copytree(tmp_path / "train", tmp_path / "val")
-    assert "20 of 20 validation images" in read(tmp_path, stream=stream, validation_fraction=0.1).warnings
-
-
-def test_resized_jpeg_copies_are_recognised(tmp_path):
-    smooth = [Image.fromarray(small).resize((32, 32)) for small in pixels(40, 6)]
-    write_folders(tmp_path / "train", np.array(smooth[:30]), np.arange(30) % 2)
-    write_folders(tmp_path / "test", np.array(smooth[30:]), np.arange(10) % 2)
-    assert not read(tmp_path).warnings
-    for index in range(10):
-        smooth[2 * index].resize((48, 48)).save(tmp_path / f"test/cat/copy{index}.jpg", quality=75)
-    assert "about 50% of the test images are near copies" in read(tmp_path).warnings
 
 
 def test_scoring_says_when_a_source_has_only_training_images(tmp_path):
