@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from jaxgate.config.values import (
     MAX_BATCH,
@@ -23,6 +23,7 @@ from jaxgate.config.values import (
     Seeds,
     SplitName,
     at_most,
+    none_by_name,
 )
 
 _Channels = Annotated[OptionalCount, at_most(1_000_000)]
@@ -298,8 +299,8 @@ class OptimizerConfig(Section):
     """`sgd`, `adam`, `adamw`, `muon`, or any optax factory, such as `optax:lion`."""
 
     options: Options = Field(default_factory=dict)
-    """Keywords for the optimizer. Adam has `b2` and `eps`, and `muon` has `ns_steps` (5) and
-    `adam_rate_factor` (1/3)."""
+    """Keywords for the optimizer. Adam has `b2` and `eps`, and `muon` has `ns_steps` (5),
+    `adam_rate_factor` (1/3) and `dense` (true)."""
 
     learning_rate: Positive = 0.1
     """The rate at the schedule's peak."""
@@ -314,7 +315,8 @@ class OptimizerConfig(Section):
     """`sgd` and `adam` add it to the gradient, as in PyTorch. `adamw` and `muon` decouple it."""
 
     decay_on: Literal["all", "kernels"] = "all"
-    """`kernels` spares the parameters that have under two axes. Frozen gates are always spared."""
+    """`kernels` spares biases, scales and whatever else has under two axes in one layer. Frozen gates are
+    always spared."""
 
     schedule: Literal["constant", "step", "cosine", "linear"] = "cosine"
     """How the rate changes. `cosine` and `linear` fall to zero."""
@@ -327,6 +329,15 @@ class OptimizerConfig(Section):
 
     warmup_epochs: _Epochs = 0.0
     """The length of a linear ramp at the start."""
+
+    accumulate: Annotated[Count, at_most(MAX_BATCH)] = 1
+    """The batches whose gradients are averaged for each update."""
+
+    average: Annotated[Fraction | None, BeforeValidator(none_by_name)] = None
+    """The decay, at each update, of a running average of the weights. The average is scored and kept."""
+
+    clip: Annotated[Positive | None, BeforeValidator(none_by_name)] = None
+    """Scales each update's gradient down to this norm, taken over all the parameters, if it is larger."""
 
 
 class PretrainedConfig(Section):

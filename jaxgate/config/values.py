@@ -50,12 +50,12 @@ SplitName = Literal["train", "validation", "test"]
 Interpolation = Literal["bicubic", "bilinear", "nearest", "lanczos", "box", "hamming"]
 
 
-def _none_by_name(value: object) -> object:
+def none_by_name(value: object) -> object:
     """TOML has no null, and a config must be able to undo a number that its base sets."""
     return None if value == "none" else value
 
 
-OptionalCount = Annotated[Count | None, BeforeValidator(_none_by_name)]
+OptionalCount = Annotated[Count | None, BeforeValidator(none_by_name)]
 _SEED_COUNT = TypeAdapter(Annotated[Count, at_most(MAX_SEEDS)])
 
 

@@ -78,6 +78,19 @@ def _seeds_begun(folder: epath.Path, stored: RunDescription) -> list[int]:
     return [seed for seed in seeds if seed in ended or SeedFiles(folder, seed).checkpoints()]
 
 
+def keeps_muon_off_dense(folder: epath.Path, config: Config) -> bool:
+    """Whether `config` leaves Muon's `dense` open, and the run in `folder` was started without it."""
+    if config.optimizer.name != "muon" or "dense" in config.optimizer.options or not is_run(folder):
+        return False
+    return read_description(folder)["config"]["optimizer"].get("options", {}).get("dense") is False
+
+
+def without_dense(config: Config) -> Config:
+    """The config under which such a run goes on, so that all its seeds are trained by one rule."""
+    options = {**config.optimizer.options, "dense": False}
+    return config.model_copy(update={"optimizer": config.optimizer.model_copy(update={"options": options})})
+
+
 def check_folder_name(folder: epath.Path) -> None:
     """Raises InputError for a path under which checkpoints could not be read back."""
     if re.search(r"\[.+\]", str(folder)):
@@ -101,7 +114,8 @@ def check_claim(folder: epath.Path, run: RunIdentity, accept_code_change: bool =
 
     stored = read_description(folder)
     old = validate(Config, stored["config"]).model_dump(mode="json")  # keys added since take their defaults
-    refuse("another config", differences(old, run.config.model_dump(mode="json"), ignore=_FREE_TO_CHANGE))
+    config = without_dense(run.config) if keeps_muon_off_dense(folder, run.config) else run.config
+    refuse("another config", differences(old, config.model_dump(mode="json"), ignore=_FREE_TO_CHANGE))
     old_names, names = list(stored["preprocessing"]["class_names"]), list(run.preprocessing.class_names)
     same_classes = old_names in (names, list(number_names(len(names))))  # numbered classes may gain names
     why = ""

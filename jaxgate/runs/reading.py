@@ -35,7 +35,10 @@ class RunOutcome:
 
 
 def _migrated_description(stored: Json, folder: epath.Path) -> RunDescription:
-    """Format 1 counted the parameters in results.json alone."""
+    """Format 1 counted the parameters in results.json alone. In format 2, Muon left dense layers to Adam."""
+    optimizer = stored["config"].get("optimizer", {})
+    if optimizer.get("name") == "muon" and "accumulate" not in optimizer:  # a key that came with that change
+        optimizer["options"]["dense"] = False
     if "parameters" not in stored and (results := _read_results(folder)):
         stored["parameters"] = results["parameters"]
     return stored

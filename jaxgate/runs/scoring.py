@@ -22,6 +22,7 @@ from jaxgate.devices import sweep
 from jaxgate.devices.mesh import Layout, LocalShare
 from jaxgate.devices.sweep import Arithmetic
 from jaxgate.layers.moments import at_least_float32
+from jaxgate.runs.compiled import SharedProgram
 from jaxgate.runs.records import Predictions
 from jaxgate.runs.shapes import Score
 
@@ -110,7 +111,7 @@ class Scorer:
     fast_paths: bool
     with_mirror: bool = False  # averages an image's logits with those of its mirror image
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
-    _steps: dict[Layout, Callable[[Variables, Batch], _Answers]] = field(default_factory=dict)
+    _steps: dict[Layout, SharedProgram] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, model: nn.Module, preprocessing: Preprocessing, train: TrainConfig) -> "Scorer":
@@ -135,9 +136,8 @@ class Scorer:
     def evaluate(self, variables: Sequence[Variables], split: Split, layout: Layout) -> list[Evaluation]:
         """Scores every example of `split` with each of `variables`: host arrays, at most one for a lane."""
         if layout not in self._steps:
-            self._steps[layout] = sweep.lift(
-                partial(self._score_batch, layout), layout, arithmetic=self.arithmetic
-            )
+            lifted = sweep.lift(partial(self._score_batch, layout), layout, arithmetic=self.arithmetic)
+            self._steps[layout] = SharedProgram(lifted, layout, self.arithmetic)
         step, placed = self._steps[layout], sweep.place(variables, layout)
         answers = [step(placed, batch) for batch in _batches(split, self.batch_size, layout)]
         return [_evaluation(lane, split.labels) for lane in sweep.fetch(answers, layout, len(variables))]

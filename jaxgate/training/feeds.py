@@ -37,6 +37,7 @@ class Batching:
     random_resized_crop: bool = False
     alternate_flips: bool = False  # whether batches say, under "mirrored", which images this epoch mirrors
     stream_processes: int = 0
+    accumulate: int = 1  # the batches of one update are the parts of one large batch
 
     @property
     def images(self) -> int:
@@ -100,15 +101,17 @@ class TrainingFeed:
         return None
 
     def _row_chooser(self, seeds: Sequence[int]) -> Callable[[int], Rows]:
+        parts = self._batching.accumulate
         orders = {
-            (seed, index): BatchOrder(len(source.split), source.per_batch, seed, index)
+            (seed, index): BatchOrder(len(source.split), parts * source.per_batch, seed, index)
             for seed in seeds
             for index, source in enumerate(self._sources)
         }
 
         def one_lane(seed: int, step: int) -> np.ndarray:
-            sources = enumerate(self._sources)
-            return np.concatenate([orders[seed, i].at(step) + source.first_row for i, source in sources])
+            update, part = divmod(step, parts)
+            whole = [orders[seed, i].at(update) + source.first_row for i, source in enumerate(self._sources)]
+            return np.concatenate([rows.reshape(parts, -1)[part] for rows in whole])
 
         return lambda step: np.array([one_lane(seed, step) for seed in seeds], np.int32)
 
@@ -129,11 +132,27 @@ class TrainingFeed:
                 yield from batches
                 return
             flips = [alternating_flips(len(self._labels), seed) for seed in seeds]
-            steps_per_epoch = len(self._train) // self._batching.batch_size
+            parts = self._batching.accumulate
+            steps_per_epoch = len(self._train) // (parts * self._batching.batch_size) * parts
             for step, batch in zip(steps, batches, strict=True):
                 rows, epoch = rows_at(step)[:, self._share.positions], step // steps_per_epoch
                 mirrored = np.array([flip(lane, epoch) for flip, lane in zip(flips, rows, strict=True)])
                 yield {**batch, "mirrored": self._share.assemble(mirrored)}
+
+    def _stream(self, seeds: Sequence[int], steps: range) -> Generator[np.ndarray, None, None]:
+        batching, parts = self._batching, self._batching.accumulate
+        positions = np.concatenate(
+            [part * batching.batch_size + self._share.positions for part in range(parts)]
+        )
+        updates = range(steps.start // parts, math.ceil(steps.stop / parts))
+        how = batching.random_resized_crop, batching.stream_processes
+        with closing(
+            stream_images(self._train, seeds, parts * batching.batch_size, positions, updates, *how)
+        ) as stream:
+            for update, images in zip(updates, stream, strict=True):
+                for step, part in enumerate(np.split(images, parts, axis=1), update * parts):
+                    if step in steps:
+                        yield part
 
     def _images_and_labels(
         self, seeds: Sequence[int], steps: range, rows_at: Callable[[int], Rows]
@@ -145,15 +164,7 @@ class TrainingFeed:
                 yield gather(self._resident, rows_at(step))
             return
         if batching.stream:
-            pixels = stream_images(
-                self._train,
-                seeds,
-                batching.batch_size,
-                share.positions,
-                steps,
-                batching.random_resized_crop,
-                batching.stream_processes,
-            )
+            pixels = self._stream(seeds, steps)
         else:
             pixels = (self._read(rows_at(step)[:, share.positions]) for step in steps)
         with closing(pixels):

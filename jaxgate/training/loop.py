@@ -1,8 +1,9 @@
 """Trains a group of seeds side by side, and stops for each epoch's scores, a checkpoint or a signal."""
 
+import copy
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from etils import epath
 
 from jaxgate._io import signals
 from jaxgate._io.background import Background
-from jaxgate._types import Variables
+from jaxgate._types import Json, Variables
 from jaxgate.devices import hosts, sweep
 from jaxgate.errors import Interrupted
 from jaxgate.runs.checkpoints import SeedCheckpoints, restore_into
@@ -30,6 +31,9 @@ from jaxgate.training.step import TrainState
 # The host queues about this much work, a stretch, before it waits for the device and looks for a signal.
 _SECONDS_PER_STRETCH = 1.5
 _MAX_GROWTH_OF_A_STRETCH = 8
+_BATCHES_FOR_STATISTICS = 50
+
+OnMetrics = Callable[[dict[str, Json]], object]
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +71,11 @@ def _beats_best(epoch: Epoch, record: SeedRecord) -> bool:
     if epoch["validation_accuracy"] != best["validation_accuracy"]:
         return epoch["validation_accuracy"] > best["validation_accuracy"]
     return (epoch["validation_loss"] or 0.0) < (best["validation_loss"] or 0.0)
+
+
+def _report(on_metrics: OnMetrics, seeds: list[Seed]) -> None:
+    for seed in seeds:
+        on_metrics({"seed": seed.record.seed, **copy.deepcopy(seed.record.epochs[-1])})
 
 
 class Saver(Background):
@@ -113,8 +122,11 @@ class Saver(Background):
 class Loop:
     """The training loop of one run. `steps_left` counts over all the seeds that it will be given."""
 
-    def __init__(self, run: PreparedRun, saver: Saver, watcher: Watcher, steps_left: int) -> None:
-        self._run, self._saver, self._watcher = run, saver, watcher
+    def __init__(
+        self, run: PreparedRun, saver: Saver, watcher: Watcher, steps_left: int, on_metrics: OnMetrics | None
+    ) -> None:
+        self._run, self._saver, self._watcher, self._on_metrics = run, saver, watcher, on_metrics
+        self._has_stepped = False  # the first step may compile, so it is not timed
         self._steps_left = steps_left
         self._feed = TrainingFeed(run.dataset, run.batching, run.layout)
         self._data_wait = DataWait(self._feed.advice_if_slow)
@@ -134,10 +146,8 @@ class Loop:
     def _start(self, records: list[SeedRecord]) -> list[Seed]:
         run = self._run
         states = run.program.initial_states(
-            [record.seed for record in records], run.learning_rate, run.layout
+            [record.seed for record in records], run.learning_rate, run.starter
         )
-        if run.starter is not None:
-            states = [state.with_variables(run.starter(state.variables)) for state in states]
         return [Seed(record, state, empty_totals()) for record, state in zip(records, states, strict=True)]
 
     def _restore(self, record: SeedRecord) -> Seed:
@@ -146,7 +156,9 @@ class Loop:
         stored = SeedCheckpoints(self._saver.folder, record.seed).load(record.step)
         return Seed(
             record,
-            state=restore_into(program.state_shapes, stored["state"]),
+            state=restore_into(
+                program.state_shapes, stored["state"] | {"weight_decay": program.weight_decay}
+            ),
             totals=restore_into(empty_totals(), stored["totals"]),
             best=restore_into(program.variable_shapes, stored["best"]) if "best" in stored else None,
         )
@@ -176,7 +188,7 @@ class Loop:
 
     def _run_stretch(self, carry: Carry, batches: Iterator[Batch], count: int, cohort: list[Seed]) -> Carry:
         program, layout = self._run.program, self._run.layout
-        train_step, is_timed = program.step(layout), layout in program.compiled_layouts
+        train_step, is_timed = program.shared_step(layout), self._has_stepped
         started = time.perf_counter()
         for _ in range(count):
             carry = train_step(carry, self._data_wait.next_batch(batches, latest_result=carry[0].step))
@@ -184,7 +196,7 @@ class Loop:
             seed.totals = totals
         jax.block_until_ready(carry)
         seconds = time.perf_counter() - started
-        program.compiled_layouts.add(layout)
+        self._has_stepped = True
         self._data_wait.end_stretch(seconds if is_timed else None)
         self._steps_left -= count * len(_running(cohort))
         if is_timed:
@@ -217,10 +229,18 @@ class Loop:
             seed.record.step = step
             if not seed.has_finite_loss:
                 seed.diverge((step - 1) // per_epoch * per_epoch + int(seed.totals["finite_steps"]) + 1)
-        if step % per_epoch == 0 and (sound := _running(seeds)):
+        sound = _running(seeds) if step % per_epoch == 0 else []
+        if sound:
             self._end_epoch(sound, step)
             if step == total:
                 self._conclude(sound)
+        try:
+            if sound and self._on_metrics is not None:
+                hosts.on_primary(partial(_report, self._on_metrics, sound))
+        except Exception:
+            self._saver.store(seeds, save=True)  # a tracker's fault must cost no training
+            self._saver.finish()
+            raise
         self._saver.store(seeds, save)
         ended = len(seeds) - len(_running(seeds))
         if save or ended:
@@ -229,9 +249,22 @@ class Loop:
         if seeds[0].record.epochs:
             self._watcher.epoch_done(seeds[0].record.epochs[-1])
 
+    def _variables_to_score(self, seeds: list[Seed], step: int) -> list[Variables]:
+        """The weights that the optimizer has averaged, if any, with batch statistics that suit them."""
+        program, layout = self._run.program, self._run.layout
+        states = [state for seed in seeds if (state := program.averaged(seed.state))]
+        if not states or not states[0].batch_stats:
+            return [state.variables for state in states or [seed.state for seed in seeds]]
+        carry = sweep.place([(state, empty_totals()) for state in states], layout)
+        lanes = sweep.fill_lanes([seed.record.seed for seed in seeds], layout)
+        with closing(self._feed.batches(lanes, range(step, step + _BATCHES_FOR_STATISTICS))) as batches:
+            for batch in batches:
+                carry = program.shared_step(layout, learns=False)(carry, batch)
+        return sweep.fetch(carry[0].variables, layout, len(seeds))
+
     def _end_epoch(self, seeds: list[Seed], step: int) -> None:
         run, per_epoch = self._run, self._run.program.steps_per_epoch
-        scored = [seed.state.variables for seed in seeds]
+        scored = self._variables_to_score(seeds, step)
         scores: list[Score | None] = [None] * len(seeds)
         if run.dataset.validation:
             scores = [

@@ -1,9 +1,11 @@
-"""The optimizer's slot: from a config to an optax optimizer that is handed its rate."""
+"""From the `optimizer` section of a config to an optax optimizer that is handed its rate."""
 
+import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +16,8 @@ from jaxgate._types import PyTree
 from jaxgate.config import OptimizerConfig
 from jaxgate.config.components import Component, Settings, Slot, accepts
 from jaxgate.errors import InputError
-from jaxgate.layers.calls import Path
 from jaxgate.training import update_rules
-from jaxgate.training.schedules import ScaledSchedule, ScheduleShape, make_schedule
-
-__all__ = [
-    "OPTIMIZER",
-    "Optimizer",
-    "OptimizerRecipe",
-    "RatedOptimizer",
-    "at_rate",
-    "make_optimizer",
-    "make_schedule",
-]
+from jaxgate.training.update_rules import Roles, ScaledSchedule
 
 OPTIMIZER: Slot[optax.GradientTransformation] = Slot(
     "name",
@@ -37,11 +28,11 @@ OPTIMIZER: Slot[optax.GradientTransformation] = Slot(
         "adamw": partial(update_rules.adam, decoupled=True),
         "muon": update_rules.muon,
     },
-    supplied=("learning_rate", "spared"),
+    supplied=("learning_rate", "roles"),
 )
 BUNDLED_KEYS = ("momentum", "nesterov", "weight_decay", "decay_on")  # no other optimizer is given these
-_SHORTHANDS = {key: key for key in BUNDLED_KEYS}
 _KEEP_NESTED_STATE = ("sgd", "adam", "adamw")  # as stored checkpoints have it
+_FAULTS = (TypeError, ValueError, AttributeError, KeyError)  # of an optimizer that cannot take a step
 
 
 class RatedOptimizer(Protocol):
@@ -54,11 +45,90 @@ class RatedOptimizer(Protocol):
 Optimizer: TypeAlias = optax.GradientTransformation | RatedOptimizer
 
 
+class _Configured(optax.GradientTransformationExtraArgs):
+    """What `make_optimizer` returns. A running average would not follow updates that were scaled later."""
+
+    scaled: RatedOptimizer
+
+
 def at_rate(optimizer: Optimizer, rate: ArrayLike) -> optax.GradientTransformationExtraArgs:
     """A `RatedOptimizer` is handed `rate`. A plain optax optimizer has its updates multiplied by it."""
+    if isinstance(optimizer, _Configured):
+        optimizer = optimizer.scaled
     if hasattr(optimizer, "update"):
         return optax.with_extra_args_support(update_rules.scale_updates(optimizer, rate))
     return optax.with_extra_args_support(optimizer(rate))
+
+
+@dataclass(frozen=True)
+class ScheduleShape:
+    """A linear warm-up and then a decay, at any peak rate and for a run of any length."""
+
+    decay: str
+    warmup_epochs: float
+    milestones: tuple[float, ...] = ()  # below 1 a share of the run, and otherwise an epoch
+    step_factor: float = 1.0
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> "ScheduleShape":
+        """The shape that the `optimizer` section asks for."""
+        more = ("milestones", "step_factor") if settings.peek("schedule") == "step" else ()
+        return cls(*map(settings.take, ("schedule", "warmup_epochs", *more)))
+
+    def schedule(self, peak: float, updates_per_epoch: float, epochs: int) -> optax.Schedule:
+        """The rate as a function of the update, which counts from 0."""
+        total = max(1, round(updates_per_epoch * epochs))
+        warmup = min(round(self.warmup_epochs * updates_per_epoch), total - 1)
+        drops = [round(each * (total if each < 1 else updates_per_epoch)) for each in self.milestones]
+
+        def decayed(update: ArrayLike) -> ArrayLike:
+            if self.decay == "cosine":
+                return optax.cosine_decay_schedule(peak, total - warmup)(jnp.maximum(update - warmup, 0))
+            if self.decay == "linear":
+                return optax.linear_schedule(peak, 0.0, total - warmup, warmup)(update)
+            return peak * self.step_factor ** sum(jnp.float32(jnp.asarray(update) >= drop) for drop in drops)
+
+        return lambda update: decayed(update) * jnp.minimum((update + 1) / (warmup + 1), 1)
+
+
+class _Average(NamedTuple):
+    updates: Array
+    params: PyTree
+
+
+def _keep_average(decay: float) -> optax.GradientTransformation:
+    """Ends a chain. It weights the parameters after each update alone, so the initial ones leave no trace."""
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, _Average]:
+        count = state.updates + 1
+        share = (1 - decay) / -jnp.expm1(count * math.log(decay))
+        average = optax.incremental_update(optax.apply_updates(params, updates), state.params, share)
+        return updates, _Average(count, optax.tree.cast_like(average, state.params))
+
+    def init(params: PyTree) -> _Average:
+        exact = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.promote_types(leaf.dtype, jnp.float32)), params)
+        return _Average(jnp.zeros((), jnp.int32), exact)
+
+    return optax.GradientTransformation(init, update)
+
+
+def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree | None:
+    """The weights that `optimizer.average` or a schedule-free optimizer keeps. None if there are none."""
+
+    def states_of(kind: type) -> list[PyTree]:
+        found = jax.tree.leaves(opt_state, lambda node: isinstance(node, kind))
+        return [node for node in found if isinstance(node, kind)]
+
+    if averages := states_of(_Average):
+        return optax.tree.cast_like(averages[0].params, params)
+    schedule_free = states_of(optax.contrib.ScheduleFreeState)
+    for state in schedule_free:  # under `optax.partition`, each holds some of the parameters
+
+        def average(z: PyTree, y: PyTree, b1: Array = state.b1) -> PyTree:
+            return y if isinstance(z, optax.MaskedNode) else ((y - (1 - b1) * z) / b1).astype(y.dtype)
+
+        params = jax.tree.map(average, state.z, params, is_leaf=lambda z: isinstance(z, optax.MaskedNode))
+    return params if schedule_free else None
 
 
 def _with_flat_state(optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -84,13 +154,28 @@ def _with_flat_state(optimizer: optax.GradientTransformation) -> optax.GradientT
     return optax.GradientTransformationExtraArgs(lambda params: to_plain(inner.init(params)), update)
 
 
-def _try_one_update(optimizer: RatedOptimizer, params: PyTree) -> None:
-    def update(params: PyTree, rate: Array) -> PyTree:
-        made = at_rate(optimizer, rate)
-        extras = {"value": rate, "grad": params, "value_fn": optax.tree.norm}
-        return optax.apply_updates(params, made.update(params, made.init(params), params, **extras)[0])
+def _update_once(optimizer: optax.GradientTransformation, params: PyTree, state: PyTree) -> PyTree:
+    """On the loss |params|^2 / 2, whose gradient is `params`."""
 
-    jax.eval_shape(update, params, 1.0)
+    def loss(params: PyTree) -> Array:
+        return optax.tree.norm(params, squared=True) / 2
+
+    extras = {"value": loss(params), "grad": params, "value_fn": loss}
+    updates, state = optax.with_extra_args_support(optimizer).update(params, state, params, **extras)
+    return optax.apply_updates(params, updates), state
+
+
+def _climbs(factory: Callable[[], optax.GradientTransformation]) -> bool:
+    """Whether the first update that moves a parameter goes the way of its gradient."""
+    params = {"kernel": jnp.ones((2, 2))}
+    with suppress(*_FAULTS):  # it may be made for one model's parameters alone
+        optimizer = factory()
+        state = optimizer.init(params)
+        for _ in range(64):
+            moved, state = _update_once(optimizer, params, state)
+            if change := (moved["kernel"] - 1).sum():
+                return bool(change > 0)
+    return False
 
 
 @dataclass(frozen=True)
@@ -100,6 +185,11 @@ class OptimizerRecipe:
     name: str
     factory: Callable[..., optax.GradientTransformation]
     shape: ScheduleShape
+    accumulate: int
+    average: float | None
+    clip: float | None
+    weight_decay: float | None = field(compare=False)  # if it may be a traced value; else `factory` holds it
+    takes_a_number: bool = False  # and no schedule, as optax:sm3 does
 
     @classmethod
     def from_settings(
@@ -108,47 +198,81 @@ class OptimizerRecipe:
         """The recipe that the `optimizer` section asks for, and the component behind it."""
         part = OPTIMIZER.fill(settings)
         if part.bundled:
-            part = part.with_shorthands(settings, _SHORTHANDS)
+            part = part.with_shorthands(settings, {key: key for key in BUNDLED_KEYS})
+        shape = ScheduleShape("constant", 0.0)
         if accepts(part.factory, "learning_rate"):  # a few, such as polyak_sgd, find their own
             settings.take("learning_rate")
-        return cls(part.name, part.bind(), ScheduleShape.from_settings(settings)), part
+            shape = ScheduleShape.from_settings(settings)
+        elif _climbs(part.bind()):
+            raise InputError(
+                f"the optimizer {part.name!r} takes no learning_rate, and would climb the loss. Name a "
+                "function that chains it with optax.scale_by_learning_rate(learning_rate)"
+            )
+        options, decay = dict(part.options), part.options.get("weight_decay")
+        if isinstance(decay, int | float) and (part.bundled or part.factory in vars(optax).values()):
+            del options["weight_decay"]
+        else:
+            decay = None
+        accumulate, average, clip = map(settings.take, ("accumulate", "average", "clip"))
+        factory = partial(part.factory, **options)
+        return cls(part.name, factory, shape, accumulate, average, clip, decay), part
+
+    def schedule(self, peak: float, steps_per_epoch: int, epochs: int) -> optax.Schedule:
+        """The rate as a function of the step, which counts batches from 0."""
+        by_update = self.shape.schedule(peak, steps_per_epoch / self.accumulate, epochs)
+        return by_update if self.accumulate == 1 else lambda step: by_update(step // self.accumulate)
 
     def make(
-        self, rate: optax.ScalarOrSchedule, spared: Collection[Path] = ()
-    ) -> optax.GradientTransformation:
-        """The optimizer at `rate`. A bundled one does not decay the parameters in `spared`."""
-        given: dict[str, object] = {"learning_rate": rate} if accepts(self.factory, "learning_rate") else {}
-        if self.name in OPTIMIZER.bundled and accepts(self.factory, "spared"):
-            given["spared"] = spared
-        return self.factory(**given)
+        self,
+        unit: optax.Schedule,
+        roles: Roles,
+        rate: ArrayLike,
+        step: Array | None = None,
+        weight_decay: ArrayLike | None = None,
+    ) -> optax.GradientTransformationExtraArgs:
+        """The optimizer at the peak `rate`, where `unit` is `self.schedule` at a peak of 1.
 
-    def for_any_rate(self, unit: optax.Schedule, params: PyTree, spared: Collection[Path]) -> RatedOptimizer:
-        """Fits the recipe to one run, and checks that it can take a step. Nothing is compiled.
-
-        Args:
-          unit: the run's schedule at a peak rate of 1.
-          params: the shapes of the model's parameters.
-          spared: parameters that must not decay.
-
-        Raises:
-          InputError: if the factory does not give an optimizer that works.
+        With `step`, the schedule goes by that. An optimizer's own count may lag, as under `MultiSteps`.
         """
-        if self.name in _KEEP_NESTED_STATE:
-            return lambda rate: self.make(ScaledSchedule(rate, unit), spared)
+        schedule = ScaledSchedule(rate, lambda count: unit(count * self.accumulate if step is None else step))
+        given: dict[str, object] = {"roles": roles} if self.name in OPTIMIZER.bundled else {}
+        if self.weight_decay is not None:
+            given["weight_decay"] = self.weight_decay if weight_decay is None else weight_decay
+        factory = partial(self.factory, **given)
+        if self.takes_a_number:
+            optimizer = optax.inject_hyperparams(lambda learning_rate: factory(learning_rate=learning_rate))(
+                schedule
+            )
+        else:
+            optimizer = factory(learning_rate=schedule) if accepts(factory, "learning_rate") else factory()
+        if self.clip:
+            optimizer = optax.chain(optax.clip_by_global_norm(self.clip), optimizer)
+        if self.average:
+            optimizer = optax.chain(optimizer, _keep_average(self.average))
+        if self.accumulate > 1:
+            steps = optax.MultiSteps(optimizer, self.accumulate)
+            optimizer = optax.GradientTransformationExtraArgs(steps.init, steps.update)
+        return optax.with_extra_args_support(optimizer)
 
-        def given_the_schedule(rate: ArrayLike) -> optax.GradientTransformation:
-            return _with_flat_state(self.make(ScaledSchedule(rate, unit)))
+    def storable(self, optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+        """What `make` gave, with a state that a checkpoint can hold. Its leaves keep their order."""
+        return optimizer if self.name in _KEEP_NESTED_STATE else _with_flat_state(optimizer)
 
-        def given_each_steps_rate(rate: ArrayLike) -> optax.GradientTransformation:
-            at_one_rate = optax.inject_hyperparams(lambda learning_rate: self.make(learning_rate))
-            return _with_flat_state(at_one_rate(ScaledSchedule(rate, unit)))
+    def tried_on(self, params: PyTree) -> "OptimizerRecipe":
+        """This recipe, in a form that can take a step on such `params`. Nothing is compiled."""
 
+        def take_a_step(recipe: OptimizerRecipe, params: PyTree, rate: Array) -> PyTree:
+            optimizer = recipe.storable(recipe.make(lambda _: 1.0, Roles(), rate, weight_decay=rate))
+            return _update_once(optimizer, params, optimizer.init(params))
+
+        if self.name in OPTIMIZER.bundled:  # only its options can be wrong, and a large model takes long
+            params = {"kernel": jax.ShapeDtypeStruct((2, 2), jnp.float32)}
         errors = []
-        for optimizer in (given_the_schedule, given_each_steps_rate):  # optax:sm3 takes only a number
+        for recipe in (self, replace(self, takes_a_number=True)):
             try:
-                _try_one_update(optimizer, params)
-                return optimizer
-            except (TypeError, ValueError, AttributeError) as error:
+                jax.eval_shape(partial(take_a_step, recipe), params, 1.0)
+                return recipe
+            except _FAULTS as error:
                 errors.append(error)
         raise InputError(f"the optimizer {self.name!r} cannot take a step: {errors[0]}") from errors[0]
 
@@ -165,10 +289,10 @@ def make_optimizer(
       config: the `optimizer` section.
       steps_per_epoch: the number of batches in an epoch.
       epochs: the length of the run.
-      no_decay: paths of parameters that `sgd`, `adam` and `adamw` spare, beyond what `decay_on` spares.
+      no_decay: paths of parameters that the bundled optimizers spare, beyond what `decay_on` spares.
 
     Returns:
-      An optax optimizer.
+      An optax optimizer, whose `update` is called once for each batch.
 
     >>> optimizer = make_optimizer(OptimizerConfig(name="optax:lion", learning_rate=0.01))
     >>> params = {"kernel": jnp.zeros(2)}
@@ -177,5 +301,19 @@ def make_optimizer(
     -0.01
     """
     recipe, _ = OptimizerRecipe.from_settings(Settings(config, "optimizer"))
-    unit = recipe.shape.schedule(1.0, steps_per_epoch, epochs)
-    return recipe.make(ScaledSchedule(config.learning_rate, unit), no_decay)
+    make = partial(recipe.make, recipe.schedule(1.0, steps_per_epoch, epochs), Roles(no_decay))
+
+    def scaled(factor: ArrayLike) -> optax.GradientTransformationExtraArgs:
+        def init(params: PyTree) -> PyTree:
+            return jnp.zeros((), jnp.int32), make(factor * config.learning_rate).init(params)
+
+        def update(grads: PyTree, state: PyTree, params: PyTree = None, **extras: object) -> PyTree:
+            step, inner = state
+            updates, inner = make(factor * config.learning_rate, step).update(grads, inner, params, **extras)
+            return updates, (step + 1, inner)
+
+        return optax.GradientTransformationExtraArgs(init, update)
+
+    optimizer = _Configured(*scaled(1.0))
+    optimizer.scaled = scaled
+    return optimizer

@@ -101,8 +101,9 @@ class PreparedRun:
     def effect(self) -> str:
         """A hash that is the same for two runs whose seeds would give the same results."""
         keeps_head = self.starter is not None and self.identity.config.pretrained.keep_head
-        recipe, inputs = self.program.recipe.identity, self.identity.inputs
-        return digest([recipe, self.learning_rate, astuple(self.batching), inputs, keeps_head])
+        recipe, inputs = self.program.recipe, self.identity.inputs
+        numbers = [self.learning_rate, recipe.optimizer.weight_decay]
+        return digest([recipe.identity, numbers, astuple(self.batching), inputs, keeps_head])
 
 
 def _check_needs(config: Config, dataset: Dataset) -> None:
@@ -113,7 +114,9 @@ def _check_needs(config: Config, dataset: Dataset) -> None:
     probes = config.probes
     if probes.noise and max(*probes.noise_batch_sizes, probes.noise_examples) > len(dataset.train):
         raise InputError(f"the noise probe needs more than the {len(dataset.train)} training images")
-    if dataset.foreign is not None and config.foreign_per_batch > len(dataset.foreign):
+    if dataset.foreign is not None and config.foreign_per_batch * config.optimizer.accumulate > len(
+        dataset.foreign
+    ):
         raise InputError(f"data.mix_ratio asks for more than the {len(dataset.foreign)} images of mix_source")
 
 
@@ -141,7 +144,7 @@ def prepare_run(config: Config, dataset: Dataset) -> PreparedRun:
         identity=RunIdentity(config, dataset.preprocessing, inputs, resolved.code, program.parameters),
         seeds=config.seeds,
         learning_rate=rate,
-        schedule=resolved.recipe.optimizer.shape.schedule(rate, program.steps_per_epoch, config.train.epochs),
+        schedule=resolved.recipe.optimizer.schedule(rate, program.steps_per_epoch, config.train.epochs),
         dataset=dataset,
         batching=Batching(
             batch_size=config.train.batch_size,
@@ -150,6 +153,7 @@ def prepare_run(config: Config, dataset: Dataset) -> PreparedRun:
             random_resized_crop=data.random_resized_crop,
             alternate_flips=data.flip and data.alternate_flips,
             stream_processes=data.stream_processes,
+            accumulate=config.optimizer.accumulate,
         ),
         program=program,
         mesh=config.mesh,

@@ -22,6 +22,7 @@ from jaxgate.models import Backbone
 from jaxgate.runs.checkpoints import SeedCheckpoints
 from jaxgate.runs.importing import data_settings
 from jaxgate.runs.stored_run import StoredRun, open_run
+from jaxgate.training.update_rules import Roles
 
 Starter = Callable[[Variables], Variables]
 """Lays the pretrained variables over a seed's fresh ones."""
@@ -128,11 +129,8 @@ def fast_head_adamw(
       {'head': -0.1, 'stem': -0.01}
     """
 
-    def kernels(params: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
-
     def head(params: PyTree) -> dict[str, bool]:
         return {layer: layer == "head" for layer in params}
 
-    adamw = optax.adamw(learning_rate, weight_decay=weight_decay, mask=kernels)
+    adamw = optax.adamw(learning_rate, weight_decay=weight_decay, mask=Roles().decaying)
     return optax.chain(adamw, optax.masked(optax.scale(head_factor), head))

@@ -1,22 +1,26 @@
 """Resolves a config, once, into the objects that training is made of."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property, partial
+from types import FunctionType
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
+from pydantic import BaseModel
 
+from jaxgate._io.storage import digest
 from jaxgate.config import Config
-from jaxgate.config.code import Code, fingerprint
+from jaxgate.config.code import Code
 from jaxgate.config.components import Component, Settings, Slot, code_of
 from jaxgate.data import Preprocessing
 from jaxgate.data.augment import Augment, BatchAugment, Images, Targets, cutout, mixup
 from jaxgate.devices.sweep import Arithmetic
 from jaxgate.errors import InputError
 from jaxgate.models.registry import compute_type, resolve_model
+from jaxgate.runs.scoring import Scorer
 from jaxgate.training.optimizers import BUNDLED_KEYS, OptimizerRecipe
 from jaxgate.training.step import Loss, cross_entropy
 
@@ -24,32 +28,52 @@ AUGMENT: Slot[tuple[Images, Targets]] = Slot("augment", "augment_options", {"mix
 LOSS: Slot[Array] = Slot("loss", "loss_options", {"cross_entropy": cross_entropy})
 
 
+def _spelled_out(value: object) -> object:
+    """What a value is made of. A function or a class from outside the libraries stands only for itself."""
+    if isinstance(value, str | int | float | None | BaseModel | jnp.dtype):
+        return repr(value)
+    if isinstance(value, tuple | list):
+        return [_spelled_out(item) for item in value]
+    if isinstance(value, Mapping):
+        return {repr(key): _spelled_out(item) for key, item in value.items()}
+    if isinstance(value, partial):
+        return _spelled_out([value.func, value.args, value.keywords])
+    if is_dataclass(value) and not isinstance(value, type):
+        return _spelled_out(
+            [type(value), *(getattr(value, each.name) for each in fields(value) if each.compare)]
+        )
+    if isinstance(value, FunctionType) and value.__module__.partition(".")[0] in ("jax", "flax", "jaxgate"):
+        held = [cell.cell_contents for cell in value.__closure__ or () if cell.cell_contents is not value]
+        return _spelled_out([value.__code__, value.__defaults__, value.__kwdefaults__, held])
+    return id(value)
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """All that is compiled into a run's step. The seeds and the learning rate are not."""
+    """All that is compiled into a run's programs. The seeds, the rate and the weight decay are not."""
 
     model: nn.Module
     optimizer: OptimizerRecipe
-    augment: Augment
-    batch_augment: BatchAugment | None
+    augment: Augment  # crops, flips and normalises each image
+    batch_augment: BatchAugment | None  # then changes the batch and its targets, as mixup does
     loss: Loss
     label_smoothing: float
     epochs: int
-    batch_size: int
-    eval_batch_size: int
-    score_with_mirror: bool
-    fast_paths: bool
-    arithmetic: Arithmetic
+    batch_size: int  # its labelled images
+    scorer: Scorer  # it also holds the run's arithmetic, and its choice of kernels
 
     @property
-    def preprocessing(self) -> Preprocessing:
-        """The images' shape and normalisation, and the classes."""
-        return self.augment.preprocessing
+    def arithmetic(self) -> Arithmetic:
+        """The precision and the determinism."""
+        return self.scorer.arithmetic
 
     @cached_property
     def identity(self) -> str:
-        """A hash that is the same for two recipes that train alike, however their configs spell it."""
-        return fingerprint(self, "recipe").identity
+        """Within a process, it is the same for recipes that are made alike, however their configs spell it.
+
+        It does not see inside a part of the user's.
+        """
+        return digest(_spelled_out(self))
 
 
 @dataclass(frozen=True)
@@ -57,13 +81,9 @@ class ResolvedConfig:
     """What a `Config` comes to."""
 
     recipe: Recipe
-    components: list[Component[object]]
-    code: Code
+    code: Code  # of the parts that hold code of the user's
+    is_bundled: bool  # whether every part is jaxgate's own, with plain values for its options
     unused_keys: list[str]
-
-
-def _shape_of(value: object) -> object:
-    return jax.tree.map(jnp.shape, value)
 
 
 def _check_result(
@@ -74,7 +94,7 @@ def _check_result(
         result = jax.eval_shape(lambda: part.bind()(*arguments()))
     except (TypeError, ValueError, AssertionError) as error:
         raise InputError(f"{part.key}: {part.name!r} cannot run: {error}") from error
-    found = _shape_of(tuple(result) if isinstance(result, list) else result)
+    found = jax.tree.map(jnp.shape, tuple(result) if isinstance(result, list) else result)
     if found != expected:
         raise InputError(f"{part.key}: {part.name!r} must return {promise}, of shape {expected}; got {found}")
 
@@ -120,7 +140,6 @@ def resolve_config(config: Config, preprocessing: Preprocessing) -> ResolvedConf
     if config.data.augment not in (None, "none"):
         augment = AUGMENT.fill(Settings(config.data, "data"))
         components.append(augment)
-    code = code_of(components)
 
     def logits_and_targets() -> tuple[Array, ...]:
         return jnp.zeros(targets_shape), jnp.zeros(targets_shape)
@@ -128,7 +147,8 @@ def resolve_config(config: Config, preprocessing: Preprocessing) -> ResolvedConf
     def key_images_and_targets() -> tuple[Array, ...]:
         return jax.random.key(0), jnp.zeros(images_shape), jnp.zeros(targets_shape)
 
-    _check_result(loss, logits_and_targets, (train.batch_size,), "one loss for each example")
+    if not loss.bundled:
+        _check_result(loss, logits_and_targets, (train.batch_size,), "one loss for each example")
     batch_augment: BatchAugment | None = None
     if augment is not None:
         _check_result(augment, key_images_and_targets, (images_shape, targets_shape), "(images, targets)")
@@ -142,18 +162,19 @@ def resolve_config(config: Config, preprocessing: Preprocessing) -> ResolvedConf
         optimizer=optimizer,
         augment=Augment(preprocessing, config.data.crop_padding, flips_at_random),
         batch_augment=batch_augment,
-        loss=loss.bind(),
+        loss=loss.bind() if loss.options else loss.factory,
         label_smoothing=train.label_smoothing,
         epochs=train.epochs,
         batch_size=train.batch_size,
-        eval_batch_size=train.eval_batch_size or train.batch_size,
-        score_with_mirror=train.score_with_mirror,
-        fast_paths=train.fast_paths,
-        arithmetic=Arithmetic.of(train),
+        scorer=Scorer.of(model.module, preprocessing, train),
     )
     unused_keys = [
         *model.unused_keys,
         *optimizer_settings.unused(even_at_default=BUNDLED_KEYS),
         *_switched_off(config),
     ]
-    return ResolvedConfig(recipe, components, code, unused_keys)
+    options = jax.tree.leaves([dict(part.table_options) for part in components])
+    is_bundled = all(part.bundled for part in components) and all(
+        isinstance(x, str | int | float) for x in options
+    )
+    return ResolvedConfig(recipe, code_of(components), is_bundled, unused_keys)

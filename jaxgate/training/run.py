@@ -1,7 +1,7 @@
 """A run from start to finish: claim the folder, pick up each seed, train what remains."""
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 from etils import epath
@@ -16,13 +16,13 @@ from jaxgate.data import Dataset, load_dataset
 from jaxgate.data.summary import summarise, validation_warnings
 from jaxgate.devices import hosts
 from jaxgate.errors import Interrupted
-from jaxgate.runs.claims import check_claim, claim, keep_index
+from jaxgate.runs.claims import check_claim, claim, keep_index, keeps_muon_off_dense, without_dense
 from jaxgate.runs.ledger import Ledger
 from jaxgate.runs.records import SeedRecord
 from jaxgate.runs.shapes import RunResults
 from jaxgate.training import pretrained, sizes
 from jaxgate.training.layouts import settle_layout
-from jaxgate.training.loop import Loop, Saver
+from jaxgate.training.loop import Loop, OnMetrics, Saver
 from jaxgate.training.preparing import PreparedRun, prepare_run
 from jaxgate.training.progress import RunProgress, Watcher
 
@@ -36,6 +36,7 @@ def train(
     *,
     label: str = "",
     accept_code_change: bool = False,
+    on_metrics: OnMetrics | None = None,
 ) -> RunResults:
     """Trains each seed of a config, and resumes whatever is already in the folder.
 
@@ -46,6 +47,8 @@ def train(
       label: names the run in the progress display.
       accept_code_change: go on although a part of your own has been edited since the run was started. The
         change is noted in the run's record.
+      on_metrics: gets each line of metrics.jsonl as a dict, when its epoch ends. Process 0 calls it, in the
+        caller's thread. If it raises, the seeds are saved and the error is passed on.
 
     Returns:
       The content of results.json, which has "parameters", and under "seeds" the scores of each seed.
@@ -66,13 +69,21 @@ def train(
         log.warning("Warning: %s", warning)
     with ProgressLine(label or config.model.name, "compiling") as line:
         progress = RunProgress(line, len(run.seeds) * run.program.total_steps, run.batching.batch_size)
-        return train_prepared(run, as_path(out), progress, accept_code_change)
+        return train_prepared(run, as_path(out), progress, accept_code_change, on_metrics)
 
 
 def train_prepared(
-    run: PreparedRun, folder: epath.Path, watcher: Watcher, accept_code_change: bool
+    run: PreparedRun,
+    folder: epath.Path,
+    watcher: Watcher,
+    accept_code_change: bool,
+    on_metrics: OnMetrics | None = None,
 ) -> RunResults:
     """`train`, for a run that has been prepared. `watcher` is told of its progress."""
+    if hosts.on_primary(lambda: keeps_muon_off_dense(folder, run.identity.config)):
+        config = without_dense(run.identity.config)
+        program = prepare_run(config, run.dataset).program
+        run = replace(run, program=program, identity=replace(run.identity, config=config))
     ledger = Ledger(folder, run.batching.batch_size, run.program.parameters, run.tensorboard)
 
     def claim_and_take_stock() -> list[dict[str, Json]]:
@@ -94,7 +105,7 @@ def train_prepared(
 
             try:
                 if pending:
-                    _train_in_groups(run, folder, saver, watcher, pending)
+                    _train_in_groups(run, folder, saver, watcher, pending, on_metrics)
             except Interrupted:
                 publish()
                 raise
@@ -111,12 +122,17 @@ def _stop_if_signalled() -> None:
 
 
 def _train_in_groups(
-    run: PreparedRun, folder: epath.Path, saver: Saver, watcher: Watcher, pending: list[SeedRecord]
+    run: PreparedRun,
+    folder: epath.Path,
+    saver: Saver,
+    watcher: Watcher,
+    pending: list[SeedRecord],
+    on_metrics: OnMetrics | None,
 ) -> None:
     run, about_the_layout = settle_layout(run, folder)
     watcher.laid_out(about_the_layout)
     steps_left = sum(run.program.total_steps - record.step for record in pending)
-    loop = Loop(run, saver, watcher, steps_left)
+    loop = Loop(run, saver, watcher, steps_left, on_metrics)
     for start in range(0, len(pending), run.layout.lanes):
         _stop_if_signalled()
         loop.finish(pending[start : start + run.layout.lanes])

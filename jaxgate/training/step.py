@@ -1,16 +1,16 @@
 """One seed's state, and its training step as a pure function."""
 
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import TYPE_CHECKING, Protocol
 
-import chex
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, Key, UInt32
+from jaxtyping import Array, Float, Int, Key, UInt32
 
 from jaxgate._kernels.dispatch import call_with_fast_forms
 from jaxgate._types import PyTree, Variables
@@ -18,7 +18,7 @@ from jaxgate.data.augment import BatchAugment, Targets
 from jaxgate.layers.moments import at_least_float32
 from jaxgate.models.backbone import Backbone, Logits
 from jaxgate.runs.scoring import Batch
-from jaxgate.training.optimizers import Optimizer, at_rate
+from jaxgate.training.optimizers import Optimizer, at_rate, averaged_params
 
 if TYPE_CHECKING:
     from flax.linen.module import Interceptor, InterceptorContext
@@ -77,6 +77,12 @@ class TrainState(struct.PyTreeNode):
         statistics = {"batch_stats": self.batch_stats} if self.batch_stats else {}
         return {"params": self.params, **statistics, **self.collections}
 
+    @property
+    def averaged_params(self) -> PyTree:
+        """The weights to score: those of a schedule-free optimizer or a running average, or else `params`."""
+        averaged = averaged_params(self.opt_state, self.params)
+        return self.params if averaged is None else averaged
+
     def with_variables(self, variables: Mapping[str, PyTree]) -> "TrainState":
         """This state, with every collection replaced by those of `variables`."""
         others = {name: value for name, value in variables.items() if name not in ("params", "batch_stats")}
@@ -94,26 +100,40 @@ def seed_key(seed: int | jax.Array) -> Key[Array, ""]:
 def init_state(
     model: nn.Module,
     optimizer: Optimizer,
-    image_shape: tuple[int, ...],
+    example: PyTree = None,
     seed: int | jax.Array = 0,
     rate_scale: float | jax.Array = 1.0,
     *,
     unbox: bool = False,
+    image_shape: tuple[int, ...] | None = None,
 ) -> TrainState:
     """Initialises one seed. `jax.vmap` over `seed` gives a sweep's states.
 
     Args:
-      model: a module that is called as `model(images, train=False)`.
+      model: a module that is called as `model(x, train=False)`.
       optimizer: the one that `make_train_step` is given.
-      image_shape: one image's height, width and channels.
+      example: a batch of inputs of any type, such as tokens, or a whole batch as the step takes it. Or one
+        float32 image's height, width and channels.
       seed: decides the initial weights, and all randomness in the steps.
       rate_scale: see `TrainState`.
       unbox: whether to drop the annotations of `with_partitioning`, as the trainer does.
+      image_shape: that shape, in place of `example`.
 
     Returns:
       The state at step 0.
     """
-    variables = model.init(seed_key(seed), jnp.zeros((2, *image_shape), jnp.float32), train=False)
+    example = example if image_shape is None else image_shape
+    if example is None:
+        raise TypeError("init_state needs an example: a batch, or the shape of one image")
+    if isinstance(example, tuple | list) and all(isinstance(side, Integral) for side in example):
+        example = jax.ShapeDtypeStruct((2, *example), jnp.float32)
+    elif isinstance(example, Mapping) and example.keys() >= {"image", "label"}:
+        example = example["image"]
+
+    def as_array(x: PyTree) -> Array:
+        return jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else jnp.asarray(x)
+
+    variables = model.init(seed_key(seed), jax.tree.map(as_array, example), train=False)
     return TrainState.create(nn.unbox(variables) if unbox else variables, optimizer, seed, rate_scale)
 
 
@@ -121,7 +141,10 @@ class Loss(Protocol):
     """What `train.loss` names. Its `train.loss_options` reach it as further keywords."""
 
     def __call__(self, logits: Logits, targets: Targets, /) -> Float[Array, " batch"]:
-        """One loss for each example. The targets are class probabilities, already mixed and smoothed."""
+        """One loss for each example. The targets are class probabilities, already mixed and smoothed.
+
+        `make_train_step` says when a loss gets the labels themselves.
+        """
 
 
 def cross_entropy(logits: Logits, targets: Targets) -> Float[Array, " batch"]:
@@ -129,19 +152,60 @@ def cross_entropy(logits: Logits, targets: Targets) -> Float[Array, " batch"]:
     return optax.softmax_cross_entropy(logits, targets)
 
 
-def _sums(
-    logits: Logits, targets: Targets, counted: Bool[Array, " batch"], loss: Loss, smoothing: float
-) -> Metrics:
-    chex.assert_equal_shape([logits, targets])
-    logits = at_least_float32(logits)
-    losses = loss(logits, optax.smooth_labels(targets, smoothing))
-    chex.assert_shape(losses, counted.shape)
-    right = counted & (logits.argmax(-1) == targets.argmax(-1)) & jnp.isfinite(logits).all(-1)
+def _takes_probabilities(loss: Loss, logits: Logits) -> bool:
+    try:
+        return jax.eval_shape(lambda x: loss(x, x), logits).shape == logits.shape[:-1]
+    except (TypeError, ValueError, IndexError, AssertionError):
+        return False
+
+
+def _class_sums(logits: Logits, labels: Array, targets: Targets, loss: Loss, smoothing: float) -> Metrics:
+    counted = ~(labels < 0)
+    if loss is cross_entropy or smoothing or _takes_probabilities(loss, logits):
+        has_logit = (labels < logits.shape[-1]) & (labels == labels.astype(jnp.int32))
+        losses = loss(logits, optax.smooth_labels(targets, smoothing))
+    else:
+        has_logit, losses = counted, loss(logits, labels)
+    if losses.shape != labels.shape:
+        raise ValueError(f"the loss must have the labels' shape, {labels.shape}; got {losses.shape}")
+    right = targets.any(-1) & (logits.argmax(-1) == targets.argmax(-1)) & jnp.isfinite(logits).all(-1)
     return {
-        "loss": jnp.where(counted, losses, 0).sum(),
-        "correct": right.sum(dtype=jnp.float32),
+        "loss": jnp.where(counted, jnp.where(has_logit, losses, jnp.nan), 0).sum(),
+        "accuracy": (counted & right).sum(dtype=jnp.float32),
         "examples": counted.sum(dtype=jnp.float32),
     }
+
+
+def _sums(outputs: PyTree, batch: Batch, loss: Loss, smoothing: float, are_mixed: bool) -> Metrics:
+    """The metrics summed over the examples, and the number of "examples"."""
+    outputs, labels = jax.tree.map(at_least_float32, outputs), batch["label"]
+    shape, label_shape = getattr(outputs, "shape", ()), getattr(labels, "shape", None)
+    one_for_each_row = len(shape) > 1 and shape[-1] > 1 and label_shape == shape[:-1]
+    needs_classes = loss is cross_entropy or smoothing or are_mixed
+    if one_for_each_row and (needs_classes or jnp.issubdtype(labels.dtype, jnp.integer)):
+        targets = batch["target"] if are_mixed else labels[..., None] == jnp.arange(shape[-1])
+        return _class_sums(outputs, labels, targets.astype(outputs.dtype), loss, smoothing)
+    if needs_classes:
+        raise ValueError(
+            f"the cross-entropy, label smoothing and batch_augment need two or more logits, and one class "
+            f"for each row of them; got outputs of shape {shape} and labels of shape {label_shape}. For "
+            "other labels, give make_train_step a loss of your own"
+        )
+    losses = loss(outputs, labels)
+    if shape and losses.shape != shape[: losses.ndim]:  # as when [batch, 1] and [batch] have been broadcast
+        raise ValueError(f"outputs of shape {shape} gave losses of shape {losses.shape}")
+    return {"loss": losses.sum(), "examples": jnp.float32(losses.size)}
+
+
+def step_keys(seed: Array, step: Array) -> tuple[Key[Array, ""], Key[Array, ""]]:
+    """The keys of a step's augmentation, and of its model."""
+    augment_key, model_key = jax.random.split(jax.random.fold_in(seed_key(seed), step))
+    return augment_key, model_key
+
+
+def image_keys(key: Key[Array, ""], count: int, part: int | Array) -> Key[Array, " count"]:
+    """The keys of the images in one of a batch's equal parts. They do not depend on how it was divided."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, part * count + jnp.arange(count))
 
 
 def _refuse_local_statistics(axis_name: str | None) -> "Interceptor":
@@ -176,7 +240,7 @@ def make_train_step(
     """Builds one seed's training step, for you to `jit`, `vmap` or `pmap`.
 
     Args:
-      model: any module with `__call__(x, *, train)` that returns logits.
+      model: any module with `__call__(x, *, train)` that returns logits, or what `loss` takes.
       optimizer: an optax optimizer, whose updates are multiplied by the state's `rate_scale`. Or a function
         from a rate to an optimizer, such as `optax.lion`, which is handed the `rate_scale`.
       augment: maps images, and one random key for each, to the network's input.
@@ -186,14 +250,17 @@ def make_train_step(
       axis_name: the batch axis of your `pmap` or `shard_map`. Leave it None under `jit`, shardings or not.
       fast_paths: use the faster reverse-mode kernels. Turn them off to differentiate through the step,
         to serialise it for a CPU with `jax.export`, or where `jit` shards the batch over CPU devices.
-      loss: maps logits and targets to one loss for each example.
+      loss: maps outputs and targets to one loss for each example. Whole numbers, one for each row of two or
+        more logits, are classes, and reach it as probabilities if it can take those. Any other labels reach
+        it as they are.
       batch_augment: follows `augment`, and may change the targets too, as `mixup` does.
       num_classes: the width of the targets. Only `batch_augment` needs it.
       for_cpu: promises that the step will run on a CPU, which saves tracing it for other devices too.
 
     Returns:
-      `step(state, batch)`, which returns the next state and the metrics "loss" and "accuracy". The batch is
-        a dict with an "image" and a "label" array. An example whose label is -1 counts for nothing.
+      `step(state, batch)`, which returns the next state and the metrics "loss" and, for classes,
+        "accuracy". The batch is a dict with the model's input under "image", and a "label" array. An example
+        whose class is -1 counts for nothing, and a class that has no logit makes the loss NaN.
 
     >>> from jaxgate import create_model
     >>> from jaxgate.training import init_state
@@ -215,8 +282,7 @@ def make_train_step(
     def augmented(batch: Batch, key: Key[Array, ""], device: int | Array) -> Batch:
         images = batch["image"]
         if augment is not None:
-            positions = device * len(images) + jnp.arange(len(images))
-            images = augment(images, jax.vmap(jax.random.fold_in, (None, 0))(key, positions))
+            images = augment(images, image_keys(key, len(images), device))
         if batch_augment is None or num_classes is None:
             return {**batch, "image": images}
         batch_key = jax.random.fold_in(key, _BATCH_AUGMENT_STREAM - device)
@@ -226,15 +292,12 @@ def make_train_step(
     def measure(outputs: PyTree, batch: Batch) -> Metrics:
         if objective is not None:
             return device_mean(objective(outputs, batch))
-        labels = batch["label"]
-        chex.assert_rank(labels, 1)
-        targets = jax.nn.one_hot(labels, outputs.shape[-1]) if batch_augment is None else batch["target"]
-        sums = device_mean(_sums(outputs, targets, labels >= 0, loss, label_smoothing))
-        return {"loss": sums["loss"] / sums["examples"], "accuracy": sums["correct"] / sums["examples"]}
+        sums = device_mean(_sums(outputs, batch, loss, label_smoothing, batch_augment is not None))
+        return {name: total / sums["examples"] for name, total in sums.items() if name != "examples"}
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         device = 0 if axis_name is None else lax.axis_index(axis_name)
-        augment_key, model_key = jax.random.split(jax.random.fold_in(seed_key(state.seed), state.step))
+        augment_key, model_key = step_keys(state.seed, state.step)
         batch = augmented(batch, augment_key, device)
         other_key, dropout_key = jax.random.split(jax.random.fold_in(model_key, device))
         rngs = {"dropout": dropout_key, "params": other_key}  # Flax serves any other stream from "params"
@@ -251,9 +314,7 @@ def make_train_step(
 
         gradient = jax.grad(forward, has_aux=True)
         grads, (metrics, updated) = call_with_fast_forms(gradient, state.params, fast_paths, for_cpu)
-        grads = device_mean(
-            grads
-        )  # shard_map has already combined them, and this changes nothing; pmap has not
+        grads = device_mean(grads)  # for pmap. shard_map has combined them already
 
         # Line searches and Polyak's step size need the loss as well as its gradient.
         extras = {"value": metrics["loss"], "grad": grads, "value_fn": lambda params: forward(params)[0]}

@@ -100,7 +100,7 @@ class Candidate:
 
         carry = jax.tree.map(for_each_lane, (program.state_shapes, empty_totals()))
         try:
-            return program.step(layout).lower(carry, self.batch()).compile()
+            return program.shared_step(layout).compiled(carry, self.batch())
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" in str(error):
                 return None
@@ -123,7 +123,7 @@ class Candidate:
 
     def time_steps(self, carry: Carry, batches: Iterator[Batch]) -> tuple[Time, Time]:
         """The time of the first step, which may compile, and the mean of the next few."""
-        step = self.run.program.step(self.layout)
+        step = self.run.program.shared_step(self.layout)
 
         def take_steps(count: int) -> None:
             nonlocal carry
@@ -173,7 +173,7 @@ def time_run(run: PreparedRun) -> RunTimes:
         setting = "jax_persistent_cache_min_compile_time_secs"
         stack.callback(jax.config.update, setting, getattr(jax.config, setting))
         jax.config.update(setting, float("inf"))
-        initialiser = _time(lambda: states.extend(program.initial_states([0], run.learning_rate, layout)))
+        initialiser = _time(lambda: states.extend(program.initial_states([0], run.learning_rate)))
         steps = range(1 + _FEWEST_STEPS_TIMED + _MOST_STEPS_TIMED)
         with closing(
             TrainingFeed(run.dataset, run.batching, layout).batches([0] * layout.lanes, steps)

@@ -1,6 +1,5 @@
 """Parts of the user's own, their options, and settings that have no effect."""
 
-import inspect
 import json
 import subprocess
 import sys
@@ -20,15 +19,12 @@ from safetensors.numpy import load_file
 
 import jaxgate
 from jaxgate import InputError, create_model
-from jaxgate.config import OptimizerConfig, load_config
-from jaxgate.config.components import Settings
+from jaxgate.config import load_config
 from jaxgate.data.augment import cutout, mixup
 from jaxgate.layers.calls import called_modules
 from jaxgate.models import check_model
-from jaxgate.training import TrainState, make_train_step, train
-from jaxgate.training.optimizers import OptimizerRecipe, at_rate
+from jaxgate.training import train
 from tests.helpers import (
-    Tiny,
     contents,
     final_variables,
     normal,
@@ -136,6 +132,10 @@ def test_attention_in_a_block_acts_on_the_branch_alone():
         ({"optimizer.name": "optax:lion", "optimizer.options.b3": 1}, "no option 'b3'"),
         ({"optimizer.options.learning_rate": 1}, "cannot be set"),
         ({"optimizer.name": lambda learning_rate: 3}, "cannot take a step"),
+        ({"optimizer.name": "optax:scale_by_adam"}, "would climb"),
+        ({"optimizer.name": lambda: optax.MultiSteps(optax.trace(0.9), 4)}, "would climb"),
+        ({"optimizer.name": "muon", "optimizer.options.ns_steps": 0}, "ns_steps must be"),
+        ({"optimizer.accumulate": 12}, "192 is more than the 180"),
         ({"train.loss": lambda logits, targets: logits.sum()}, "one loss for each example"),
         ({"data.augment": lambda key, images, targets: images}, r"must return \(images, targets\)"),
         ({"data.augment": "mixup", "data.augment_options.alpha": -1}, "at least 0"),
@@ -172,57 +172,6 @@ def test_a_setting_is_unused_until_a_part_takes_it(key, value, with_effect):
 def test_train_warns_of_a_setting_with_no_effect(tmp_path, caplog):
     train(tiny({"optimizer": {"name": "optax:lion", "momentum": 0.9}, "train.epochs": 1}), tmp_path)
     assert "optimizer.momentum has no effect" in caplog.text
-
-
-def rated(name, params, **options):
-    recipe, _ = OptimizerRecipe.from_settings(
-        Settings(OptimizerConfig(name=name, options=options), "optimizer")
-    )
-    return recipe.for_any_rate(lambda step: 1.0, params, ())
-
-
-OPTAX_OPTIMIZERS = [
-    name
-    for name, value in vars(optax).items()
-    if inspect.isfunction(value) and value.__module__ == "optax._src.alias"
-]
-
-
-@pytest.mark.parametrize("name", OPTAX_OPTIMIZERS)
-def test_every_optax_optimizer_takes_a_step(name):
-    x = normal(4, 4, 4, 1)
-    variables = random_variables(Tiny(3), x, train=False)
-    optimizer = rated(f"optax:{name}", variables["params"], **({"key": 0} if name == "noisy_sgd" else {}))
-    state = jax.eval_shape(lambda: TrainState.create(variables, optimizer, rate_scale=0.1))
-    step = make_train_step(Tiny(3), optimizer, fast_paths=False)
-    after, _ = jax.eval_shape(step, state, {"image": x, "label": np.zeros(4, int)})
-    chex.assert_trees_all_equal_shapes_and_dtypes(state, after)
-
-
-@pytest.mark.parametrize("name", ["fromage", "lars", "sm3"])
-def test_the_optimizer_is_handed_the_rate(name):
-    """Fromage's update is not linear in its rate, so scaling the update of a rate of 1 would be wrong."""
-    params, grads = {"kernel": normal(3, 3)}, {"kernel": normal(3, 3, seed=1)}
-
-    def two_updates(optimizer):
-        first, state = optimizer.update(grads, optimizer.init(params), params)
-        return first, optimizer.update(grads, state, params)[0]
-
-    found = jax.jit(lambda rate: two_updates(at_rate(rated(f"optax:{name}", params), rate)))(0.3)
-    chex.assert_trees_all_close(found, two_updates(getattr(optax, name)(0.3)), atol=1e-6)
-
-
-def test_muon_makes_the_update_of_a_convolution_nearly_orthogonal():
-    params = {"conv": normal(3, 3, 4, 8), "bias": normal(8)}
-    optimizer = at_rate(rated("muon", params), 0.3)
-    grads = {
-        "conv": normal(3, 3, 4, 8, seed=1) * np.geomspace(1, 30, 8, dtype=np.float32),
-        "bias": params["bias"],
-    }
-    updates, _ = jax.jit(optimizer.update)(grads, optimizer.init(params), params)
-    singular_values = np.linalg.svd(np.reshape(updates["conv"], (-1, 8)), compute_uv=False)
-    assert singular_values.max() / singular_values.min() < 2
-    assert np.abs(updates["bias"]).std() < 1e-4  # Adam's first step has one size everywhere
 
 
 @given(st.integers(0, 1000), st.sampled_from([0.0, 0.2, 1.0, 8.0]))

@@ -79,7 +79,7 @@ def test_the_public_step_agrees_under_a_users_own_map(expected, transform, compi
     config = tiny(GATED)
     run = prepared(config)
     dataset, program, layout = run.dataset, run.program, run.layout
-    (state,) = program.initial_states([0], 0.05, layout)
+    (state,) = program.initial_states([0], 0.05)
     augment = Augment(dataset.preprocessing, crop_padding=1, flip=True)
     step = make_train_step(program.model, program.optimizer, augment=augment, axis_name="batch")
     if transform == "pmap":
@@ -140,7 +140,7 @@ def test_no_collective_crosses_seeds(mesh):
     config = tiny(GATED | {"mesh": mesh})
     run = prepared(config)
     dataset, program, layout = run.dataset, run.program, run.layout
-    carry = sweep.place([(program.initial_states([0], 0.05, layout)[0], empty_totals())], layout)
+    carry = sweep.place([(program.initial_states([0], 0.05)[0], empty_totals())], layout)
     batch = next(TrainingFeed(dataset, run.batching, layout).batches(range(layout.lanes), range(1)))
     groups = list(replica_groups(program.step(layout).lower(carry, batch).compile().as_text()))
     assert bool(groups) == (mesh["data"] > 1)

@@ -124,13 +124,19 @@ def test_a_diverged_seed_is_reported_and_the_others_finish(run, tmp_path, monkey
     assert "NaN" not in (tmp_path / "results.json").read_text()
 
 
-def test_seeds_and_learning_rates_share_one_compilation(run, tmp_path):
-    config = tiny({"seeds": [2], "optimizer.learning_rate": 0.01})
-    train(config, tmp_path)
-    other_rate = prepared(config)
-    assert other_rate.program is prepared(tiny()).program
-    assert other_rate.program.step(other_rate.layout)._cache_size() == 1
-    assert metric_lines(tmp_path)[0]["train_loss"] > metric_lines(run[0])[0]["train_loss"]
+def test_on_metrics_gets_each_line_and_its_fault_costs_no_training(run, tmp_path):
+    lines, config = [], tiny({"seeds": [4, 2, 9]})
+
+    def track(line):
+        lines.append(line | {"seconds": None})
+        line.clear()
+        if len(lines) == 2:
+            raise ConnectionError
+
+    with pytest.raises(ConnectionError):
+        train(config, tmp_path, on_metrics=track)
+    train(config, tmp_path, on_metrics=track)
+    assert sorted(lines, key=lambda line: line["seed"]) == metric_lines(tmp_path) == metric_lines(run[0])
 
 
 def test_a_model_without_batch_stats_or_validation_with_tensorboard(tmp_path):
@@ -169,7 +175,7 @@ def test_alternating_flips_show_each_image_from_both_sides_in_two_epochs():
 def test_the_step_mirrors_the_images_that_the_feed_marks():
     run = prepared(tiny({"data": {"flip": True, "alternate_flips": True}}))
     (state,), (batch,) = (
-        run.program.initial_states([0], 0.05, run.layout),
+        run.program.initial_states([0], 0.05),
         batches(run.identity.config, [0], range(1)),
     )
     images, marked = batch["image"], batch["mirrored"]
