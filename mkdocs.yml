@@ -19,6 +19,7 @@ nav:
       - nnx.md
       - sequences.md
       - training.md
+      - own-loop.md
       - data.md
       - devices.md
       - pretrained.md
