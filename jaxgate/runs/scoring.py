@@ -111,7 +111,7 @@ class Scorer:
     fast_paths: bool
     with_mirror: bool = False  # averages an image's logits with those of its mirror image
     arithmetic: Arithmetic = field(default_factory=Arithmetic)
-    _steps: dict[Layout, SharedProgram] = field(default_factory=dict, compare=False)
+    _steps: dict[Layout, jax.stages.Wrapped] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, model: nn.Module, preprocessing: Preprocessing, train: TrainConfig) -> "Scorer":
@@ -136,8 +136,12 @@ class Scorer:
     def evaluate(self, variables: Sequence[Variables], split: Split, layout: Layout) -> list[Evaluation]:
         """Scores every example of `split` with each of `variables`: host arrays, at most one for a lane."""
         if layout not in self._steps:
-            lifted = sweep.lift(partial(self._score_batch, layout), layout, arithmetic=self.arithmetic)
-            self._steps[layout] = SharedProgram(lifted, layout, self.arithmetic)
-        step, placed = self._steps[layout], sweep.place(variables, layout)
+            self._steps[layout] = sweep.lift(
+                partial(self._score_batch, layout), layout, arithmetic=self.arithmetic
+            )
+        step, placed = (
+            SharedProgram(self._steps[layout], layout, self.arithmetic),
+            sweep.place(variables, layout),
+        )
         answers = [step(placed, batch) for batch in _batches(split, self.batch_size, layout)]
         return [_evaluation(lane, split.labels) for lane in sweep.fetch(answers, layout, len(variables))]

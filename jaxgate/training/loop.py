@@ -126,6 +126,8 @@ class Loop:
         self, run: PreparedRun, saver: Saver, watcher: Watcher, steps_left: int, on_metrics: OnMetrics | None
     ) -> None:
         self._run, self._saver, self._watcher, self._on_metrics = run, saver, watcher, on_metrics
+        self._step = run.program.shared_step(run.layout)
+        self._gather_statistics = run.program.shared_step(run.layout, learns=False)
         self._has_stepped = False  # the first step may compile, so it is not timed
         self._steps_left = steps_left
         self._feed = TrainingFeed(run.dataset, run.batching, run.layout)
@@ -187,11 +189,10 @@ class Loop:
                     raise Interrupted(stop_signal)
 
     def _run_stretch(self, carry: Carry, batches: Iterator[Batch], count: int, cohort: list[Seed]) -> Carry:
-        program, layout = self._run.program, self._run.layout
-        train_step, is_timed = program.shared_step(layout), self._has_stepped
+        layout, is_timed = self._run.layout, self._has_stepped
         started = time.perf_counter()
         for _ in range(count):
-            carry = train_step(carry, self._data_wait.next_batch(batches, latest_result=carry[0].step))
+            carry = self._step(carry, self._data_wait.next_batch(batches, latest_result=carry[0].step))
         for seed, totals in zip(cohort, sweep.fetch(carry[1], layout, len(cohort)), strict=True):
             seed.totals = totals
         jax.block_until_ready(carry)
@@ -259,7 +260,7 @@ class Loop:
         lanes = sweep.fill_lanes([seed.record.seed for seed in seeds], layout)
         with closing(self._feed.batches(lanes, range(step, step + _BATCHES_FOR_STATISTICS))) as batches:
             for batch in batches:
-                carry = program.shared_step(layout, learns=False)(carry, batch)
+                carry = self._gather_statistics(carry, batch)
         return sweep.fetch(carry[0].variables, layout, len(seeds))
 
     def _end_epoch(self, seeds: list[Seed], step: int) -> None:

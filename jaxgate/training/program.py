@@ -93,7 +93,7 @@ class Program:
                 f"images; lower train.batch_size{' or optimizer.accumulate' if accumulate > 1 else ''}"
             )
         self.total_steps = self.steps_per_epoch * recipe.epochs
-        self.weight_decay = np.float32(recipe.optimizer.weight_decay or 0)
+        self.weight_decay = np.array(recipe.optimizer.weight_decay or 0, np.float32)
         self._image_shape = self.scorer.preprocessing.image_shape
         self._classes = len(self.scorer.preprocessing.class_names)
         self.variable_shapes = check_model(self.model, self._image_shape, self._classes)
@@ -101,7 +101,7 @@ class Program:
             raise InputError("the model has no parameters to train")
         self.parameters = count_parameters(self.variable_shapes["params"])
         self._optimizer = recipe.optimizer.tried_on(self.variable_shapes["params"])
-        self._steps: dict[tuple[Layout, bool], SharedProgram] = {}
+        self._steps: dict[tuple[Layout, bool], jax.stages.Wrapped] = {}
 
     @cached_property
     def _make_optimizer(self) -> Callable[..., optax.GradientTransformation]:
@@ -129,14 +129,14 @@ class Program:
         return RunState(**vars(state), weight_decay=state.rate_scale)
 
     @cached_property
-    def _initialise(self) -> SharedProgram:
+    def _initialise(self) -> jax.stages.Wrapped:
         def initialise(seed: Array, rate: Array) -> TrainState:
             return init_state(self.model, self.optimizer, self._image_shape, seed, rate, unbox=True)
 
         # This runs once for each seed. LLVM's full optimisation would take ten times as long to compile it,
         # for the same bits. Level 0 would round differently.
         options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
-        return SharedProgram(jax.jit(initialise, compiler_options=options), jax.config.jax_default_device)
+        return jax.jit(initialise, compiler_options=options)
 
     def initial_states(
         self,
@@ -146,8 +146,9 @@ class Program:
     ) -> list[TrainState]:
         """One host state for each seed, with `starter` laid over its variables."""
         states: list[TrainState] = []
+        initialise = SharedProgram(self._initialise, jax.device_put(0).device)
         for seed in seeds:
-            state = jax.tree.map(np.array, self._initialise(np.uint32(seed), np.float32(learning_rate)))
+            state = jax.tree.map(np.array, initialise(np.uint32(seed), np.float32(learning_rate)))
             if starter is not None:
                 fresh, state = state, state.with_variables(starter(state.variables))
                 if not all(jax.tree.leaves(jax.tree.map(np.array_equal, fresh.params, state.params))):
@@ -174,14 +175,15 @@ class Program:
 
     def shared_step(self, layout: Layout, learns: bool = True) -> SharedProgram:
         """`step`, compiled only if this process has not compiled the same operations."""
-        if (layout, learns) not in self._steps:
-            self._steps[layout, learns] = SharedProgram(
-                self.step(layout, learns), layout, self.recipe.arithmetic
-            )
-        return self._steps[layout, learns]
+        return SharedProgram(self.step(layout, learns), layout, self.recipe.arithmetic)
 
     def step(self, layout: Layout, learns: bool = True) -> jax.stages.Wrapped:
         """`step(carry, batch) -> carry`, over the layout's lanes. Unless it `learns`, weights stay."""
+        if (layout, learns) not in self._steps:
+            self._steps[layout, learns] = self._lift_step(layout, learns)
+        return self._steps[layout, learns]
+
+    def _lift_step(self, layout: Layout, learns: bool) -> jax.stages.Wrapped:
         recipe = self.recipe
 
         def one_seed(carry: Carry, batch: Batch) -> Carry:

@@ -179,7 +179,8 @@ def _class_sums(logits: Logits, labels: Array, targets: Targets, loss: Loss, smo
 def _sums(outputs: PyTree, batch: Batch, loss: Loss, smoothing: float, are_mixed: bool) -> Metrics:
     """The metrics summed over the examples, and the number of "examples"."""
     outputs, labels = jax.tree.map(at_least_float32, outputs), batch["label"]
-    shape, label_shape = getattr(outputs, "shape", ()), getattr(labels, "shape", None)
+    shape: tuple[int, ...] = getattr(outputs, "shape", ())
+    label_shape = getattr(labels, "shape", None)
     one_for_each_row = len(shape) > 1 and shape[-1] > 1 and label_shape == shape[:-1]
     needs_classes = loss is cross_entropy or smoothing or are_mixed
     if one_for_each_row and (needs_classes or jnp.issubdtype(labels.dtype, jnp.integer)):
