@@ -43,6 +43,7 @@ _FREE_TO_CHANGE = (
     "data.stream_processes",
 )
 _FILES_OF_OTHERS = ("study.json", "results.json", "metrics.jsonl", "config.json", "seeds")
+GIVEN_IN_PYTHON = "(arrays given in Python)"  # the `data.source` of a dataset that was read from nowhere
 _INDEX_FILE = "records/training_images.npz"
 
 # By folder, the configs that this process has trained. They still hold the objects that were given from
@@ -76,6 +77,12 @@ def _seeds_begun(folder: epath.Path, stored: RunDescription) -> list[int]:
     seeds = stored["config"]["seeds"]
     ended = read_ended_seeds(folder, seeds, stored["config"]["train"]["batch_size"])
     return [seed for seed in seeds if seed in ended or SeedFiles(folder, seed).checkpoints()]
+
+
+def training_fingerprints(folder: epath.Path) -> list[str]:
+    """That of the training images of the run in `folder`, if there is one, as `load_dataset` takes it."""
+    inputs = read_description(folder)["inputs"] if is_run(folder) else {}
+    return [inputs["train"]["fingerprint"]] if "train" in inputs else []
 
 
 def keeps_muon_off_dense(folder: epath.Path, config: Config) -> bool:
@@ -142,7 +149,7 @@ def claim(folder: epath.Path, run: RunIdentity, accept_code_change: bool = False
     check_claim(folder, run, accept_code_change)
     config = run.config.model_dump(mode="json")
     source = config["data"]["source"]
-    if source != "digits" and not source.startswith("tfds:"):
+    if source not in ("digits", GIVEN_IN_PYTHON) and not source.startswith("tfds:"):
         config["data"]["source"] = str(as_path(source))  # so that eval finds it from any folder
     environments = [describe_environment()]
     layouts = {}

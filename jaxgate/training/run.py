@@ -16,7 +16,15 @@ from jaxgate.data import Dataset, load_dataset
 from jaxgate.data.summary import summarise, validation_warnings
 from jaxgate.devices import hosts
 from jaxgate.errors import Interrupted
-from jaxgate.runs.claims import check_claim, claim, keep_index, keeps_muon_off_dense, without_dense
+from jaxgate.runs.claims import (
+    GIVEN_IN_PYTHON,
+    check_claim,
+    claim,
+    keep_index,
+    keeps_muon_off_dense,
+    training_fingerprints,
+    without_dense,
+)
 from jaxgate.runs.ledger import Ledger
 from jaxgate.runs.records import SeedRecord
 from jaxgate.runs.shapes import RunResults
@@ -57,19 +65,24 @@ def train(
       InputError: for a bad config, or a folder that holds another run. No file has then been changed.
       RunError: if the machine fails, as on a full disk. The same call resumes.
     """
-    config = pretrained.inherit(config)
-    run = prepare_run(config, dataset or load_dataset(config.data))
+    config, folder = pretrained.inherit(config), as_path(out)
+    if dataset is None:
+        dataset = load_dataset(config.data, hosts.on_primary(lambda: training_fingerprints(folder)))
+    else:  # the record names what was really read
+        data = config.data.model_copy(update={"source": dataset.source or GIVEN_IN_PYTHON})
+        config = config.model_copy(update={"data": data})
+    run = prepare_run(config, dataset)
     run.check_devices()
     sizes.check_length(run)
     sizes.check_memory(run)
     # So that a folder which holds another run gets its one message, and no summary.
-    hosts.on_primary(lambda: check_claim(as_path(out), run.identity, accept_code_change))
-    log.info("%s", summarise(run.dataset, None if dataset else config.data.source))
+    hosts.on_primary(lambda: check_claim(folder, run.identity, accept_code_change))
+    log.info("%s", summarise(dataset, dataset.source))
     for warning in (*validation_warnings(run.dataset), *map(no_effect, run.unused_keys)):
         log.warning("Warning: %s", warning)
     with ProgressLine(label or config.model.name, "compiling") as line:
         progress = RunProgress(line, len(run.seeds) * run.program.total_steps, run.batching.batch_size)
-        return train_prepared(run, as_path(out), progress, accept_code_change, on_metrics)
+        return train_prepared(run, folder, progress, accept_code_change, on_metrics)
 
 
 def train_prepared(

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import chex
 import jax
@@ -137,6 +138,13 @@ def test_on_metrics_gets_each_line_and_its_fault_costs_no_training(run, tmp_path
         train(config, tmp_path, on_metrics=track)
     train(config, tmp_path, on_metrics=track)
     assert sorted(lines, key=lambda line: line["seed"]) == metric_lines(tmp_path) == metric_lines(run[0])
+
+
+@pytest.mark.parametrize("source", ["digits", None])
+def test_the_record_names_the_data_that_was_given(tmp_path, source):
+    dataset = replace(load_dataset(tiny().data), source=source)
+    train(tiny({"data.source": "tfds:cifar10"}), tmp_path, dataset)
+    assert open_run(tmp_path).config.data.source == (source or "(arrays given in Python)")
 
 
 def test_a_model_without_batch_stats_or_validation_with_tensorboard(tmp_path):
