@@ -3,8 +3,9 @@
 import json
 import os
 import re
+import socket
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 import jax
@@ -16,8 +17,6 @@ from jaxgate._io.locking import sole_writer
 from jaxgate._io.machine import visible_gpus
 from jaxgate._types import Json
 from jaxgate.errors import InputError, RunError
-
-_LOOPBACK = ("127.0.0.1", "localhost", "[::1]")
 
 Result = TypeVar("Result")
 
@@ -38,9 +37,14 @@ def initialize(
         raise InputError(
             "give --coordinator, --num-processes and --process-id together, or use --distributed"
         )
+    coordinator = coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
     host, _, port = (coordinator or "").rpartition(":")
     if coordinator is not None and not (host and port.isdigit()):
         raise InputError(f"--coordinator must be HOST:PORT; got {coordinator!r}")
+    # Left to itself, JAX listens on every interface, and asks nobody who they are.
+    bind_address = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator
+    if bind_address and process_id == 0:
+        _check_is_own(bind_address.rpartition(":")[0])
     own_gpus = gpus_of_this_task(os.environ, len(visible_gpus()))
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     try:
@@ -50,7 +54,7 @@ def initialize(
             process_id,
             local_device_ids=own_gpus,
             cluster_detection_method=None if detect else "deactivate",
-            coordinator_bind_address=coordinator if host in _LOOPBACK else None,
+            coordinator_bind_address=bind_address,
             heartbeat_timeout_seconds=peer_timeout,
         )
     except (ValueError, TypeError) as error:
@@ -58,6 +62,18 @@ def initialize(
     _start_devices()
     # Connects the collectives now, while every process is at the same point.
     share(np.zeros(1))
+
+
+def _check_is_own(host: str) -> None:
+    """Refuses an address that this machine cannot listen on, before XLA tries to."""
+    with suppress(OSError):
+        for family, kind, _, _, address in socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                return probe.bind(address)
+    raise InputError(
+        f"process 0 cannot listen on {host}. Give --coordinator an address of its own machine, or "
+        "name one in JAX_COORDINATOR_BIND_ADDRESS"
+    )
 
 
 def _start_devices() -> None:

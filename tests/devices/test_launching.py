@@ -1,4 +1,5 @@
 import errno
+import socket
 import threading
 import time
 
@@ -46,6 +47,36 @@ def test_each_slurm_task_gets_its_own_gpus(variables, visible, own):
 def test_gpus_that_tasks_cannot_share_are_refused():
     with pytest.raises(InputError, match="3 Slurm tasks on this node cannot share 4 GPUs"):
         gpus_of_this_task(task("3"), 4)
+
+
+@pytest.fixture
+def joined(monkeypatch):
+    """The keywords of each call to JAX, which is not made."""
+    calls = []
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *arguments, **keywords: calls.append(keywords))
+    monkeypatch.setattr(jax.config, "update", lambda *setting: None)
+    return calls
+
+
+def test_the_coordinator_listens_only_where_the_user_said(joined, monkeypatch):
+    hosts.initialize("127.0.0.1:1234", 2, 0)
+    hosts.initialize("node0.invalid:1234", 2, 1)
+    monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", "127.0.0.3:1234")
+    hosts.initialize(detect=True)
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "127.0.0.1:99")
+    hosts.initialize("outside.invalid:1234", 2, 0)
+    addresses = [call["coordinator_bind_address"] for call in joined]
+    assert addresses == ["127.0.0.1:1234", "node0.invalid:1234", "127.0.0.3:1234", "127.0.0.1:99"]
+
+
+def test_an_address_that_is_not_this_machines_is_refused(joined, monkeypatch):
+    def not_available(*arguments):
+        raise OSError(errno.EADDRNOTAVAIL, "Cannot assign requested address")
+
+    monkeypatch.setattr(socket.socket, "bind", not_available)
+    with pytest.raises(InputError, match=r"cannot listen on 127\.0\.0\.2.*JAX_COORDINATOR_BIND_ADDRESS"):
+        hosts.initialize("127.0.0.2:1234", 2, 0)
+    assert not joined
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
