@@ -57,7 +57,7 @@ def _config(source: str | None, overrides: list[str]) -> Config:
 
 
 def _print(check: "Check") -> None:
-    heading = f"{check.status:8} {check.name:9} "
+    heading = f"{check.status:8} {check.name:10} "
     text = "\n".join([check.summary, *(f"-> {advice}" for advice in check.advice)])
     output.print(heading + textwrap.indent(text, " " * len(heading)).lstrip())
 

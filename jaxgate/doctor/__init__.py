@@ -6,7 +6,7 @@ from jaxgate._io.storage import Location, as_path
 from jaxgate.config import Config
 from jaxgate.data import load_dataset
 from jaxgate.doctor.machine import Check, check_devices, check_output, check_versions
-from jaxgate.doctor.steps import check_sharding, check_speed
+from jaxgate.doctor.steps import check_arithmetic, check_sharding, check_speed
 from jaxgate.errors import InputError, RunError
 from jaxgate.training import pretrained
 from jaxgate.training.preparing import prepare_run
@@ -37,5 +37,6 @@ def examine(config: Config, out: Location) -> Iterator[Check]:
     except Exception as error:
         yield _failed("config", error)
         return
+    yield from _attempt("arithmetic", lambda: [check_arithmetic(config, dataset)])
     yield from _attempt("sharding", lambda: [check_sharding(config, dataset)])
     yield from _attempt("layouts", lambda: check_speed(run))

@@ -1,8 +1,9 @@
-"""Checks a run's step: that sharding keeps its result, which layout is fastest, and that input keeps up."""
+"""Checks a run's step: that the device and sharding keep its result, and how fast it and its input are."""
 
 import re
 import time
 from contextlib import closing
+from dataclasses import replace
 from typing import TypedDict
 
 import jax
@@ -26,16 +27,17 @@ _HARMLESS_GAP = 0.01
 _MARGIN_OVER_ROUNDING = 3
 _GAP_OF_A_FAULT = 0.5  # the least that a missing or doubled sum over devices gives
 _COMPARED = ("params", "batch_stats")
+_IMAGES_FOR_THE_CPU = 16
 _SECONDS_FOR_LAYOUTS = 40  # no further layout is begun after this
 _GAIN_WORTH_ADVICE = 1.15  # a brief timing is not more exact than this
 _SECONDS_OF_INPUT = 2.0
 _BATCHES_OF_INPUT = (8, 200)  # the fewest and the most
 
 
-def _exposing_the_gradient(config: Config) -> Config:
+def _exposing_the_gradient(config: Config, **train: object) -> Config:
     """Under these settings, a step changes the parameters by exactly their gradient, computed exactly."""
     plain_descent = OptimizerConfig(learning_rate=1.0, momentum=0.0, weight_decay=0.0, schedule="constant")
-    exact = config.train.model_copy(update={"dtype": "float32", "matmul_precision": "highest"})
+    exact = config.train.model_copy(update={"dtype": "float32", "matmul_precision": "highest", **train})
     return config.model_copy(update={"optimizer": plain_descent, "train": exact, "mesh": MeshConfig()})
 
 
@@ -72,6 +74,58 @@ def count_all_gathers(program: jax.stages.Compiled) -> int:
     return len(re.findall(r" all-gather(?:-start)?\(", program.as_text() or ""))
 
 
+def _compare(name: str, tried: Candidate, reference: Candidate, words: str, advice: str) -> Check:
+    """Takes one step in both. They must agree, up to what rounding does to this network."""
+    run = reference.run
+    (start,) = run.program.initial_states(run.seeds[:1], run.learning_rate)
+    if run.starter is not None:
+        start = start.with_variables(run.starter(start.variables))
+    expected = _change_in_one_step(reference, start)
+    gap = _relative_gap(_change_in_one_step(tried, start), expected)
+    summary, facts = f"{words} by {gap:.1e} of its size.", {"gap": gap if np.isfinite(gap) else None}
+    allowed = _HARMLESS_GAP
+    if gap > allowed:
+        nudged = start.replace(params=_rounded_differently(start.params))
+        by_rounding = _relative_gap(_change_in_one_step(reference, nudged), expected)
+        summary += f" Rounding alone moves this network's step by {by_rounding:.1e}."
+        allowed = _MARGIN_OVER_ROUNDING * by_rounding
+    if not gap <= allowed:
+        advice += ", and report this with the output of 'jaxgate doctor --json'."
+        return Check(name, "failed", summary, [advice], facts)
+    if allowed >= _GAP_OF_A_FAULT:
+        advice = "That could hide a fault. Run 'jaxgate doctor' with no config too."
+        return Check(name, "skipped", summary, [advice], facts)
+    return Check(name, "ok", summary, facts=facts)
+
+
+def _on(device: jax.Device, run: PreparedRun) -> Candidate:
+    return Candidate(run, Layout.on(np.array([[device]])))
+
+
+def check_arithmetic(config: Config, dataset: Dataset) -> Check:
+    """Takes one step on this process's first device, and one in XLA's plain forms on the CPU."""
+    device = jax.local_devices()[0]
+    if device.platform == "cpu" and not config.train.fast_paths:
+        return Check(
+            "arithmetic", "skipped", "This run takes the CPU's plain forms, which are the reference."
+        )
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        advice = "Add cpu to JAX_PLATFORMS, as in cuda,cpu."
+        return Check("arithmetic", "skipped", "JAX has no CPU device to compare with.", [advice])
+    batch = config.train.batch_size
+    if not config.foreign_per_batch:  # their share might not divide another batch
+        batch = min(batch, config.model.stats_group_size or _IMAGES_FOR_THE_CPU)
+    tried = prepare_run(_exposing_the_gradient(config, batch_size=batch), dataset)
+    plain = prepare_run(_exposing_the_gradient(config, batch_size=batch, fast_paths=False), dataset)
+    where = (
+        "in the fast forms" if device.platform == "cpu" else f"on the {device.device_kind}, in full float32,"
+    )
+    words = f"A step {where} differs from a plain one on the CPU"
+    return _compare("arithmetic", _on(device, tried), _on(cpu, plain), words, "Try train.fast_paths=false")
+
+
 def check_sharding(config: Config, dataset: Dataset) -> Check:
     """Takes one step of the config's network on as many devices as can share its batch, and on one."""
     widest = most_sharded_layout(config.images_per_batch)
@@ -79,36 +133,21 @@ def check_sharding(config: Config, dataset: Dataset) -> Check:
         return Check("sharding", "skipped", "No two devices here can share a batch.")
     run = prepare_run(_exposing_the_gradient(config), dataset)
     sharded = Candidate(run, widest)
-    alone = Candidate(run, Layout.on(np.array([[jax.local_devices()[0]]])))
+    alone = _on(jax.local_devices()[0], run)
     if sharded.compiled is None or alone.device_bytes > usable_bytes():
         return Check("sharding", "skipped", "The whole batch does not fit on one device, to compare with.")
 
-    (start,) = run.program.initial_states(run.seeds[:1], run.learning_rate)
-    expected = _change_in_one_step(alone, start)
-    gap = _relative_gap(_change_in_one_step(sharded, start), expected)
+    words = f"A step on {widest.data_shards} devices differs from a step on one"
+    check = _compare("sharding", sharded, alone, words, "Set mesh.data=1")
     gathers = count_all_gathers(sharded.compiled)
-    summary = f"A step on {widest.data_shards} devices differs from a step on one by {gap:.1e} of its size."
-    facts = {"devices": widest.data_shards, "gap": gap if np.isfinite(gap) else None, "all_gathers": gathers}
-
-    allowed = _HARMLESS_GAP
-    if gap > allowed:
-        nudged = start.replace(params=_rounded_differently(start.params))
-        by_rounding = _relative_gap(_change_in_one_step(alone, nudged), expected)
-        summary += f" Rounding alone moves this network's step by {by_rounding:.1e}."
-        allowed = _MARGIN_OVER_ROUNDING * by_rounding
-    if not gap <= allowed:
-        advice = "Set mesh.data=1, and report this with the output of 'jaxgate doctor --json'."
-        return Check("sharding", "failed", summary, [advice], facts)
-    if allowed >= _GAP_OF_A_FAULT:
-        advice = "That could hide a fault. Run 'jaxgate doctor' with no config too."
-        return Check("sharding", "skipped", summary, [advice], facts)
-    if gathers:
+    check.facts.update(devices=widest.data_shards, all_gathers=gathers)
+    if gathers and check.status == "ok":
         advice = (
             f"The step gathers the whole batch in {gathers} places, as mixup and some layers make it do, so "
             "the devices may repeat each other's work. Compare its speed with mesh.data=1."
         )
-        return Check("sharding", "warning", summary, [advice], facts)
-    return Check("sharding", "ok", summary, facts=facts)
+        return replace(check, status="warning", advice=[advice])
+    return check
 
 
 class _Timing(TypedDict):

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 import jaxgate.doctor
+from jaxgate._kernels import build, native
 from jaxgate.cli import doctor
 from jaxgate.config import ModelConfig
 from jaxgate.data import load_dataset
@@ -24,7 +25,16 @@ def test_every_check_runs_and_nothing_is_left(cli, tmp_path):
     config = write_config(tmp_path / "config.json", {"seeds": 2})
     report = cli("doctor", config, "--json", "--out", tmp_path / "new" / "runs", as_json=True)
     checks = {check["name"]: check for check in report["checks"]}
-    assert report["ok"] and list(checks) == ["versions", "devices", "output", "sharding", "layouts", "input"]
+    assert report["ok"] and list(checks) == [
+        "versions",
+        "devices",
+        "output",
+        "arithmetic",
+        "sharding",
+        "layouts",
+        "input",
+    ]
+    assert checks["arithmetic"]["facts"]["gap"] < 1e-4
     assert (
         checks["versions"]["facts"]["jax"] == jax.__version__ and checks["devices"]["facts"]["devices"] == 8
     )
@@ -39,6 +49,7 @@ def test_every_check_runs_and_nothing_is_left(cli, tmp_path):
 def test_a_bad_folder_or_a_crash_fails_its_check_alone(cli, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setattr(jaxgate.doctor, "check_sharding", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(jaxgate.doctor, "check_arithmetic", lambda *arguments: machine.check_versions())
     monkeypatch.setattr(jaxgate.doctor, "check_speed", lambda run: [])
     monkeypatch.setattr(machine, "visible_gpus", lambda: ["0"])
     text = cli("doctor", "quickstart", "--out", tmp_path / "file" / "runs", status=1)
@@ -58,6 +69,17 @@ def test_the_report_is_whole_without_the_data_or_with_a_broken_package(cli, tmp_
 
 def test_a_named_model_takes_none_of_the_samples_settings():
     assert doctor._config("model.name=resnet20", []).model == ModelConfig()
+
+
+@pytest.mark.slow
+def test_a_kernel_that_computes_wrongly_fails(monkeypatch):
+    if not build.load():
+        pytest.skip("no C++ compiler")
+    convolve = native.conv
+    monkeypatch.setattr(native, "conv", lambda x, kernel, geometry: convolve(x, kernel[::-1], geometry))
+    config = tiny({"train.label_smoothing": 0.125})  # a program that no other test has compiled
+    check = steps.check_arithmetic(config, load_dataset(config.data))
+    assert check.status == "failed" and "train.fast_paths=false" in check.advice[0]
 
 
 def test_a_sharded_step_that_disagrees_fails(monkeypatch):
