@@ -94,6 +94,3 @@ def call_with_fast_forms(
         return fastest(argument)
     # The C++ kernels load only where the default device is a CPU. The other branch serves `jax.export`.
     return lax.platform_dependent(argument, cpu=fastest, default=fast_paths(False)(function))
-
-
-fastest_forms_here = fast_paths

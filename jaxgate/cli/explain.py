@@ -11,7 +11,7 @@ from jaxtyping import Float, Int, Shaped
 from jaxgate import probes
 from jaxgate._io.console import output
 from jaxgate._io.storage import as_path, file_name, write_file
-from jaxgate._kernels.dispatch import fastest_forms_here
+from jaxgate._kernels.dispatch import fast_paths
 from jaxgate._types import PyTree
 from jaxgate.cli._stored import as_input, find_images
 from jaxgate.devices import runtime
@@ -118,7 +118,7 @@ def run(arguments: Namespace) -> None:
     by_run = []
     for stored, label, pixels in zip(runs, _labels(runs), inputs, strict=True):
         settings = stored.config.train
-        with fastest_forms_here(settings.fast_paths), Arithmetic.of(settings).precision():
+        with fast_paths(settings.fast_paths), Arithmetic.of(settings).precision():
             by_run.append(_explain_run(stored, label, pixels, arguments))
     originals = [
         Cell(None, image, Path(file).name) for image, file in zip(_for_display(inputs[0]), files, strict=True)

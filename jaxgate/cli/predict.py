@@ -6,7 +6,7 @@ from argparse import ArgumentParser, Namespace
 import numpy as np
 
 from jaxgate._io.console import print_table
-from jaxgate._kernels.dispatch import fastest_forms_here
+from jaxgate._kernels.dispatch import fast_paths
 from jaxgate.cli._stored import add_run_arguments, as_input, find_images
 from jaxgate.devices import runtime
 from jaxgate.errors import InputError
@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
     rows = []
     for start in range(0, len(files), _BATCH_SIZE):
         indices = np.arange(start, min(start + _BATCH_SIZE, len(files)))
-        with fastest_forms_here(stored.config.train.fast_paths):
+        with fast_paths(stored.config.train.fast_paths):
             probabilities = np.asarray(stored.probabilities(variables, images.images(indices)))
         for index, chances in zip(indices, probabilities, strict=True):
             if not np.isfinite(chances).all():

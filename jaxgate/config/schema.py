@@ -132,7 +132,7 @@ class ModelConfig(Section):
     """The network, and the parts that it is built from."""
 
     name: PartName = "resnet20"
-    """A bundled backbone, such as `resnet20` or `densenet40`, or a factory of your own."""
+    """A bundled backbone, such as `resnet20`, `densenet40` or `screennet`, or a factory of your own."""
 
     norm: PartName = "bn"
     """The layer after each convolution: `bn`, `iebn`, `group`, `gated_group`, `layer`, `gated_layer`,

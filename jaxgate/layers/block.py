@@ -168,8 +168,9 @@ class QuotientBlock(ResidualBlock):
 
     It is a `ResidualBlock` with the defaults below, and takes the same fields and call arguments.
 
-    The ratio is positive, so where the shortcut is the identity a zero stays zero and no sign changes.
-    The input should therefore be positive, as it is after a stem that ends in `quotient_activation`.
+    Give it a strictly positive input, such as that of `quotient_activation` or of another quotient block, and
+    not a ReLU's. Where the shortcut is the identity, the block can only rescale each value: a zero stays zero
+    and passes no gradient to the branch, and no sign changes.
 
     Attributes:
       shortcut: Where the shape changes, the shortcut is a 3x3 convolution and a norm.
