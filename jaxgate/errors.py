@@ -14,6 +14,10 @@ class RunError(RuntimeError):
     """The machine failed a sound job: a full disk, a lost peer. The command line exits 1."""
 
 
+class TrialError(RunError):
+    """The training itself failed. At a point that tuning tries, the study goes on."""
+
+
 class Interrupted(BaseException):
     """A signal stopped training, after a checkpoint. The command line exits 128 + signal."""
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from jaxgate.config import Config, Section
-from jaxgate.study.schema import ArmFile, StudyFile, TuningFile
+from jaxgate.study.schema import ArmFile, RangeFile, StudyFile, TrialFile, TuningFile
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "config.md"
 INTRODUCTION = """\
@@ -47,6 +47,8 @@ TOPICS = (
     _run_topic("Logs", "log", "formats.md#a-run"),
     Topic("A study", "", StudyFile, "studies.md"),
     Topic("Tuning", "tuning.", TuningFile, "studies.md#tuning"),
+    Topic("Ranges", "tuning.range.KEY.", RangeFile, "studies.md#tuning"),
+    Topic("Trials", "trial.", TrialFile, "scripts.md"),
     Topic("Arms", "arms.NAME.", ArmFile, "studies.md"),
 )
 
@@ -57,7 +59,7 @@ def _default(field: FieldInfo) -> str:
     value = field.get_default(call_default_factory=True)
     if value is None:
         return "Unset"
-    if value in ("", {}):
+    if value in ("", {}, []):
         return "Empty"
     return f"`{value if isinstance(value, str) else json.dumps(value)}`"
 

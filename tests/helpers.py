@@ -5,12 +5,16 @@ import json
 import flax.linen as nn
 import jax
 import numpy as np
+from etils import epath
 from PIL import Image
 
 from jaxgate.config import load_config
 from jaxgate.config.tables import merge
 from jaxgate.data import load_dataset
+from jaxgate.study import load_study
+from jaxgate.study.progress import StudyProgress
 from jaxgate.training import open_run
+from jaxgate.training.objective import TrainerObjective
 from jaxgate.training.preparing import prepare_run
 
 
@@ -46,6 +50,14 @@ def tiny(changes=None):
 
 def prepared(config):
     return prepare_run(config, load_dataset(config.data))
+
+
+def checked(study):
+    """The warnings of a study's checks, which load its data and train nothing."""
+    plan = load_study(study)
+    return TrainerObjective(
+        plan, epath.Path("nowhere"), False, False, StudyProgress(plan, shown=False)
+    ).check()
 
 
 def contents(folder):

@@ -17,9 +17,20 @@ import jaxgate
 PACKAGE = Path(jaxgate.__file__).parent
 # From the top down. A part imports only those after it.
 PARTS = (
-    *("cli", "doctor", "study", "report", "stats", "training", "runs", "devices", "probes", "interop"),
-    *("models", "data", "testing", "nnx", "layers", "_kernels", "config", "_io", "errors", "_types"),
-    "__version__",
+    *(
+        "cli",
+        "doctor",
+        "training",
+        "runs",
+        "devices",
+        "probes",
+        "interop",
+        "models",
+        "data",
+        "testing",
+        "nnx",
+    ),
+    *("layers", "_kernels", "study", "report", "stats", "config", "_io", "errors", "_types", "__version__"),
 )
 
 
@@ -87,6 +98,13 @@ def test_a_layer_loads_no_trainer_data_or_plotting_library():
 def test_packages_are_attributes_and_studies_load_no_jax():
     code = "import sys, jaxgate; jaxgate.study.run_study, jaxgate.stats.compare; print('jax' in sys.modules)"
     assert output_of(code).strip() == "False"
+
+
+def test_a_study_of_an_objective_loads_nothing_of_the_trainer(tmp_path):
+    study = "{'objective': lambda trial: trial.seed, 'arms': {'a': {'k': 1}, 'b': {'k': 2}}}"
+    code = f"import sys, jaxgate; jaxgate.study.run_study({study}, {str(tmp_path)!r}); print(*sys.modules)"
+    loaded = {".".join(name.split(".")[:2]) for name in output_of(code).split()}
+    assert not loaded & {"jax", *(f"jaxgate.{part}" for part in PARTS[: PARTS.index("study")])}
 
 
 def test_where_flaxs_nnx_does_not_import_the_error_names_the_extra(monkeypatch):

@@ -32,7 +32,7 @@ def test_the_tutorial_reaches_a_verdict(cli, tmp_path, monkeypatch):
         "Saved in runs/first",
         "If two arms do not really differ",
         "gate against resnet:",
-        "candidate against interval points seeds wins corr. verdict",
+        "candidate against interval points seeds won-lost corr. verdict",
     ):
         assert phrase in shown and phrase in printed
     results = json.loads(Path("runs/gate/results.json").read_text())

@@ -16,7 +16,7 @@ from etils import epath
 from jaxgate._types import Json
 from jaxgate.errors import InputError, RunError, require
 
-FORMAT = 2  # of the records that jaxgate reads back
+FORMAT = 3  # of the records that jaxgate reads back
 RESULTS_FORMAT = 1  # of results.json and of exports, which have only ever gained fields
 Location = str | os.PathLike[str]
 

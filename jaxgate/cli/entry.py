@@ -26,7 +26,7 @@ class _Command(NamedTuple):
 _COMMANDS = {
     "train": _Command("train", "train one config over its seeds, or resume it"),
     "study": _Command("study", "tune and compare arms over paired seeds"),
-    "judge": _Command("judge", "give verdicts and a report for scores in a CSV file"),
+    "judge": _Command("judge", "give verdicts and a report for a table of scores"),
     "report": _Command("report", "rebuild a study's report and tables from its records"),
     "eval": _Command("eval", "score a run on its test split, or on other data"),
     "predict": _Command("predict", "classify images"),
@@ -48,7 +48,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see '{self.prog} --help')")
 
 
-def _run_command(argv: Sequence[str]) -> None:
+def _run_command(argv: Sequence[str]) -> int:
     top = _Parser(
         prog="jaxgate", description="Gated ResNet blocks, and fair trials of whether a change helps."
     )
@@ -60,7 +60,7 @@ def _run_command(argv: Sequence[str]) -> None:
     module = import_module(f"jaxgate.cli.{_COMMANDS[name].module}")
     parser = subparsers.choices[name]
     module.add_arguments(parser)
-    module.run(parser.parse_intermixed_args(argv[1:]))  # intermixed, so that overrides may follow --out
+    return module.run(parser.parse_intermixed_args(argv[1:])) or 0  # so that overrides may follow --out
 
 
 def _terminate(number: int, _frame: FrameType | None) -> NoReturn:
@@ -81,13 +81,11 @@ def _failure(error: BaseException) -> _Failure | None:
         return _Failure(
             1, f"error: lost contact with another process. Start them all again to resume. ({cause})"
         )
-    if isinstance(error, RunError | OSError):
-        return _Failure(1, f"error: {error}")
-    if "RESOURCE_EXHAUSTED" in str(error):
+    if "RESOURCE_EXHAUSTED" in str(error) and "the objective raised" not in str(error):
         return _Failure(
             1, "error: the device ran out of memory; lower mesh.seeds_per_device or train.batch_size"
         )
-    return None
+    return _Failure(1, f"error: {error}") if isinstance(error, RunError | OSError) else None
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -97,7 +95,8 @@ def main(argv: Sequence[str] | None = None) -> int:
       argv: the words after `jaxgate`. By default, those of this process.
 
     Returns:
-      The exit status: 0, 2 for bad input, 1 if the machine failed, or 128 plus a signal's number.
+      The exit status: 0, 1 if the machine failed, 2 for bad input, 3 if `--require` is not met, or
+      128 plus a signal's number.
     """
     log, handler = logging.getLogger("jaxgate"), LogHandler()
     log.addHandler(handler)
@@ -109,7 +108,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for package.module:factory; last, so that it shadows nothing
     try:
-        _run_command(sys.argv[1:] if argv is None else argv)
+        return _run_command(sys.argv[1:] if argv is None else argv)
     except BaseException as error:
         failure = _failure(error)
         if failure is None:
@@ -123,4 +122,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, previous)
         log.removeHandler(handler)
         log.propagate = True
-    return 0

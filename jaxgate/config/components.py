@@ -124,11 +124,11 @@ def code_of(components: Iterable[Component[object]]) -> Code:
     code = {}
     for component in components:
         if not component.bundled:
-            code[component.key] = fingerprint(component.factory, component.key)
+            code[component.key] = fingerprint(component.factory)
         for name, value in component.table_options.items():
             if not isinstance(value, str | int | float | None):
                 key = f"{component.key}, option {name}"
-                code[key] = fingerprint(value, key)
+                code[key] = fingerprint(value)
     return code
 
 

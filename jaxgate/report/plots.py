@@ -1,32 +1,19 @@
-"""The report's figures."""
+"""The report's figures. They hold no captions, since a paper sets its own."""
 
 import warnings
-from typing import Literal
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 
-from jaxgate.report.canvas import (
-    EDGE,
-    LINE,
-    STYLE,
-    WIDTH,
-    Rendered,
-    add_axes,
-    add_lines,
-    render,
-    shorten,
-    wrap,
-)
-from jaxgate.report.classes import MOST_CLASSES_SHOWN, differing_classes
-from jaxgate.report.intervals import Group, Row, draw_intervals
-from jaxgate.report.panels import Point, arm_colour, draw_panels
-from jaxgate.report.shapes import ClassResult, ComparisonResult, LookResult, StudyResults
-from jaxgate.report.units import Units
-
-Results = StudyResults
+from jaxgate._types import Json
+from jaxgate.report import canvas
+from jaxgate.report.canvas import Group, Point, Row, shorten
+from jaxgate.report.details import CURVES
+from jaxgate.report.metrics import Units
+from jaxgate.report.results import ClassResult, ComparisonResult, LookResult, StudyResults
+from jaxgate.report.tables import standard_error
+from jaxgate.report.wording import MOST_CLASSES_SHOWN, differing_classes, on_task
 
 _MOST_SEEDS_DRAWN = 200
 _MOST_ARMS_DRAWN = 24
@@ -34,13 +21,8 @@ _MOST_LOOKS_DRAWN = 10
 _ARM_HEIGHT = 0.32  # in inches
 
 
-def _metric_label(results: StudyResults, units: Units) -> str:
-    name = shorten(units.name)
-    return f"test {name}" if results["scored_by"] == "trainer" else name
-
-
-def _heading(comparison: ComparisonResult) -> str:
-    return f"{shorten(comparison['candidate'])} vs {shorten(comparison['reference'])}"
+def _heading(row: ComparisonResult) -> str:
+    return f"{shorten(row['candidate'])} vs {shorten(row['reference'] + on_task(row))}"
 
 
 def _row(label: str, verdict: str, entry: ComparisonResult | LookResult | ClassResult, scale: int) -> Row:
@@ -50,94 +32,67 @@ def _row(label: str, verdict: str, entry: ComparisonResult | LookResult | ClassR
 
 def _against_the_margin(results: StudyResults, groups: list[Group]) -> Figure | None:
     units = Units.of(results)
-    metric = _metric_label(results, units) + (" (points)" if units.percent else "")
-    better = "Higher" if results["protocol"]["direction"] == "maximize" else "Lower"
-    caption = f"Paired difference in {metric}. {better} is better, and the margin is shaded."
-    if results["exploratory"]:
-        caption += " This result is exploratory."
-    return draw_intervals(groups, caption, margin=units.scale * results["margin"])
+    label = (
+        "difference in "
+        f"{shorten(units.name)}{' (points)' * units.percent}{', exploratory' * results['exploratory']}"
+    )
+    return canvas.draw_intervals(groups, label, results["margin"] and units.scale * results["margin"])
 
 
 def forest(results: StudyResults) -> Figure | None:
-    """Each comparison's mean and interval, against the margin.
-
-    Args:
-      results: the study's results.
-
-    Returns:
-      The figure, or None if nothing has been compared.
-    """
+    """Each comparison's mean and interval, with a row for each of its tasks."""
     scale = Units.of(results).scale
-    groups = [
-        Group(_heading(row), [_row(row["verdict"], row["verdict"], row, scale)])
-        for row in results["comparisons"]
-        if row["mean"] is not None
-    ]
-    return _against_the_margin(results, groups)
+    groups: dict[tuple[str, str], Group] = {}
+    for row in results["comparisons"]:  # the overall ones come first
+        group = groups.setdefault((row["candidate"], row["reference"]), Group(_heading(row), []))
+        if row["mean"] is not None:
+            label = row["task"] or ("overall" if "arms" in row else row["verdict"])
+            group.rows.append(_row(label, row["verdict"], row, scale))
+    return _against_the_margin(results, list(groups.values()))
 
 
 def _looks(results: StudyResults) -> Figure | None:
-    """Each comparison's interval at each of its last 10 looks."""
-    if len(results["protocol"]["looks"]) == 1:
-        return None
     scale, groups = Units.of(results).scale, []
-    for comparison in results["comparisons"]:
-        rows = []
-        for look in comparison["intervals"][-_MOST_LOOKS_DRAWN:]:
-            verdict = comparison["verdict"] if look["seeds"] == comparison["seeds"] else "inconclusive"
-            if look["mean"] is not None:
-                rows.append(_row(f"{look['seeds']} seeds", verdict, look, scale))
-        groups.append(Group(f"{_heading(comparison)}: {comparison['verdict']}", rows))
+    for row in results["comparisons"] if len(results["protocol"]["looks"]) > 1 else ():
+        rows = [
+            _row(
+                f"{look['seeds']} seeds",
+                row["verdict"] if look["seeds"] == row["seeds"] else "inconclusive",
+                look,
+                scale,
+            )
+            for look in row["intervals"][-_MOST_LOOKS_DRAWN:]
+            if look["mean"] is not None
+        ]
+        groups.append(Group(f"{_heading(row)}: {row['verdict']}", rows))
     return _against_the_margin(results, groups)
 
 
 def _classes(results: StudyResults) -> Figure | None:
-    """For each comparison, the classes on which its arms differ most."""
     groups = []
-    for comparison in results["comparisons"]:
+    for row in results["comparisons"]:
+        shown = differing_classes(row)[:MOST_CLASSES_SHOWN]
         rows = [
-            _row(entry["name"], "better" if entry["mean"] > 0 else "worse", entry, scale=100)
-            for entry in differing_classes(comparison)[:MOST_CLASSES_SHOWN]
+            _row(entry["name"], "better" if entry["mean"] > 0 else "worse", entry, 100) for entry in shown
         ]
-        groups.append(Group(_heading(comparison), rows))
-    caption = "Paired difference in test accuracy on each class (points), with its 95% interval."
-    return draw_intervals(groups, caption, margin=None)
+        groups.append(Group(_heading(row), rows))
+    return canvas.draw_intervals(groups, "difference in accuracy (points)", margin=None)
 
 
 def seeds(results: StudyResults) -> Figure:
-    """The scores of the first 24 arms on each of the first 200 seeds.
-
-    Args:
-      results: the study's results.
-
-    Returns:
-      The figure.
-    """
+    """Each arm's score on each seed that finished, and a bar at their mean."""
     units, arms = Units.of(results), results["arms"][:_MOST_ARMS_DRAWN]
-    caption = _metric_label(results, units) + (" (%)" if units.percent else "")
-    caption = f"Each seed's {caption}. A bar is the mean."
-    if any(seed["replaced"] for arm in arms for seed in arm["seeds"]):
-        caption += " A cross stands in for a seed that diverged."
-    if len(arms) < len(results["arms"]):
-        caption += f" These are the first {len(arms)} of {len(results['arms'])} arms."
-    height = _ARM_HEIGHT * len(arms)
-    caption_top = EDGE + height + 0.25
-    figure = Figure((WIDTH, caption_top + LINE * len(wrap(caption)) + EDGE))
-    add_lines(figure, wrap(caption), caption_top)
-    axes = add_axes(figure, left=0.2, top=EDGE, height=height)
-    axes.set(ylim=(len(arms), 0), yticks=[])
-    axes.spines["left"].set_visible(False)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-
+    label = shorten(units.name) + " (%)" * units.percent
+    label += f", first {len(arms)} of {len(results['arms'])} arms" * (len(arms) < len(results["arms"]))
+    figure, axes = canvas.rows_of(_ARM_HEIGHT * len(arms), 0.2, label)
     for index, arm in enumerate(arms):
-        add_lines(figure, [shorten(arm["name"])], EDGE + index * _ARM_HEIGHT)
-        place, drawn = index + 0.62, arm["seeds"][:_MOST_SEEDS_DRAWN]
-        scores = units.scale * np.array([seed["score"] for seed in drawn], float)
-        replaced = np.array([seed["replaced"] for seed in drawn], bool)
-        places = place + np.linspace(-0.12, 0.12, len(drawn))  # so that equal scores do not hide each other
+        name = arm["name"] + f" ({len(arm['diverged'])} failed)" * bool(arm["diverged"])
+        canvas.add_lines(figure, [shorten(name)], canvas.EDGE + index * _ARM_HEIGHT)
+        place = (index + 0.62) * _ARM_HEIGHT
+        scores = units.scale * np.array([seed["score"] for seed in arm["seeds"][:_MOST_SEEDS_DRAWN]], float)
+        places = place + np.linspace(-0.04, 0.04, len(scores))  # so that equal scores do not hide each other
         axes.axhline(place, color="0.87", linewidth=0.6, zorder=0)
-        axes.plot(scores[~replaced], places[~replaced], "o", color=arm_colour(index), alpha=0.6, markersize=3)
-        axes.plot(scores[replaced], places[replaced], "x", color="black", markersize=5)
+        axes.plot(scores, places, "o", color=canvas.arm_colour(index), alpha=0.6, markersize=3)
         if arm["mean"] is not None:
             axes.plot(
                 units.scale * arm["mean"], place, "|", color="black", markersize=12, markeredgewidth=1.4
@@ -145,80 +100,50 @@ def seeds(results: StudyResults) -> Figure:
     return figure
 
 
-def _summary_panels(
-    results: StudyResults,
-    key: Literal["curves", "gates", "gates_by_layer", "noise", "noise_by_layer"],
-    x: Literal["epoch", "layer", "batch_size"],
-) -> Figure | None:
-    points_by_arm: dict[str, list[Point]] = {}
-    for arm in results["arms"]:
-        points = points_by_arm.setdefault(arm["name"], [])
-        for row in arm[key]:
-            title = row["metric"].replace("_", " ")
-            if key == "noise":
-                title += " noise / signal"
-            elif key == "noise_by_layer":
-                title += f" noise at batch {row['batch_size']}"
-            points.append(Point(title, row[x], row["mean"], row["low"], row["high"]))
-    return draw_panels(points_by_arm, x.replace("_", " "), log_x=x == "batch_size")
-
-
-def _keys_with_text(results: StudyResults) -> set[str]:
-    """The tuned keys that some trial gives a value other than a number."""
-    trials = [trial for arm in results["arms"] for trial in arm["trials"]]
-    return {
-        key for trial in trials for key, value in trial["values"].items() if type(value) not in (int, float)
-    }
-
-
-def _tuning_panels(results: StudyResults) -> Figure | None:
-    """For each value of each tuned key, the best trial that has it."""
-    units = Units.of(results)
-    metric = shorten(units.name) + (" (%)" if units.percent else "")
-    better_of = max if results["protocol"]["direction"] == "maximize" else min
-    keys_with_text = _keys_with_text(results)
-    points_by_arm = {}
-    for arm in results["arms"]:
-        best: dict[tuple[str, float | str], float] = {}
-        for trial in arm["trials"]:
-            if (score := trial["score"]) is None:
-                continue
-            for key, value in trial["values"].items():
-                place = (key, shorten(str(value)) if key in keys_with_text else value)
-                best[place] = better_of(best.get(place, score), score)
-        points_by_arm[arm["name"]] = [
-            Point(f"validation {metric} by {key}", value, units.scale * score)
-            for (key, value), score in sorted(best.items())
+def _curves(results: Json, figure: str) -> Figure | None:
+    x = CURVES[figure][-1]
+    ending = {"noise": " noise / signal", "noise_by_layer": " noise at batch {batch_size}"}.get(figure, "")
+    points = {
+        arm["name"]: [
+            Point(
+                row["metric"].replace("_", " ") + ending.format(**row),
+                row[x],
+                row["mean"],
+                row["low"],
+                row["high"],
+            )
+            for row in arm[figure]
         ]
-    return draw_panels(points_by_arm, "value tried", log_x=True)
+        for arm in results["arms"]
+    }
+    return canvas.draw_panels(points, x.replace("_", " "), log_x=x == "batch_size")
 
 
-def render_all(results: StudyResults) -> dict[str, Rendered]:
-    """Draws the figures that apply to a study.
+def _tuning(results: StudyResults) -> Figure | None:
+    """Each point's validation score and its standard error, against each tuned key."""
+    units = Units.of(results)
+    tried = [item for arm in results["arms"] for trial in arm["trials"] for item in trial["values"].items()]
+    keys_with_text = {key for key, value in tried if type(value) not in (int, float)}
+    points: dict[str, list[Point]] = {arm["name"]: [] for arm in results["arms"]}
+    for arm in results["arms"]:
+        for trial in arm["trials"]:
+            if trial["score"] is not None:
+                mean, error = units.scale * trial["score"], units.scale * (standard_error(trial) or 0)
+                for key, value in trial["values"].items():
+                    title = f"validation {shorten(units.name)}{' (%)' * units.percent} by {key}"
+                    x = shorten(str(value)) if key in keys_with_text else value
+                    points[arm["name"]].append(Point(title, x, mean, mean - error, mean + error))
+        points[arm["name"]].sort()
+    one_key = all(len(arm["chosen"]) == 1 for arm in results["arms"])
+    return canvas.draw_panels(points, "value tried", log_x=True, joined=one_key)
 
-    Args:
-      results: the study's results.
 
-    Returns:
-      Each figure by name, for the page and as a PDF file.
-    """
-    with mpl.rc_context(STYLE), warnings.catch_warnings():
+def render_all(results: StudyResults) -> dict[str, canvas.Rendered]:
+    """The figures that apply to a study, by name."""
+    with mpl.rc_context(canvas.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a browser has its own fonts, and a PDF shows a box
         figures = {
-            "forest": forest(results),
-            "looks": _looks(results),
-            "classes": _classes(results),
-            "seeds": seeds(results),
-            "curves": _summary_panels(results, "curves", "epoch"),
-            "tuning": _tuning_panels(results),
-            "gates": _summary_panels(results, "gates", "epoch"),
-            "gates_by_layer": _summary_panels(results, "gates_by_layer", "layer"),
-            "noise": _summary_panels(results, "noise", "batch_size"),
-            "noise_by_layer": _summary_panels(results, "noise_by_layer", "layer"),
+            draw.__name__.lstrip("_"): draw(results) for draw in (forest, _looks, _classes, seeds, _tuning)
         }
-        return {name: render(figure) for name, figure in figures.items() if figure is not None}
-
-
-def draw_all(results: StudyResults) -> dict[str, str]:
-    """As `render_all`, but gives each figure only as the data URI of an SVG image."""
-    return {name: rendered.data_uri for name, rendered in render_all(results).items()}
+        figures |= {name: _curves(results, name) for name in CURVES}
+        return {name: canvas.render(figure) for name, figure in figures.items() if figure is not None}

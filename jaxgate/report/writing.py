@@ -1,111 +1,80 @@
 """Writes a study's page, methods, tables and figures."""
 
 import json
-from collections.abc import Mapping, Sequence
-
-import jinja2
+from collections.abc import Iterable, Mapping
+from functools import partial
 
 from jaxgate._io.storage import Location, as_path, json_text, write_file
-from jaxgate.report import protocol_tables, sentences, tables
-from jaxgate.report.analysis import analyse
-from jaxgate.report.latex import to_latex
-from jaxgate.report.markup import is_number_cell, to_csv, to_markdown
+from jaxgate.report import tables, wording
+from jaxgate.report.analysis import analyse_record
+from jaxgate.report.details import CURVES
+from jaxgate.report.markup import is_number_cell, to_csv, to_latex, to_markdown
 from jaxgate.report.methods import write_methods
-from jaxgate.report.notes import comparison_notes, exploratory_notice
-from jaxgate.report.protocol import counted, name_pair
-from jaxgate.report.shapes import StudyResults
-from jaxgate.report.units import Units
+from jaxgate.report.metrics import Units
+from jaxgate.report.record import read_study
+from jaxgate.report.results import StudyResults
 
 _CSV_COLUMNS = {
     "arms.csv": "name role mean spread parameters images_per_second seconds_to_target "
     "seeds_reaching_target run",
-    "comparisons.csv": "candidate reference kind seeds mean low high wins losses p_value p_holm "
-    "equivalence_p_holm verdict seeds_needed within_margin stopped_early correlation images_low images_high",
+    "comparisons.csv": (
+        "candidate reference kind seeds mean low high wins losses p_value p_holm equivalence_p_holm "
+        "verdict seeds_needed within_margin stopped_early correlation images_low images_high task"
+    ),
     "seeds.csv": "arm seed status score test_accuracy test_loss test_examples validation_accuracy "
     "best_epoch replaced",
-    "first_verdicts.csv": "candidate reference kind seeds mean low high verdict",
-    "classes.csv": "candidate reference name examples seeds mean low high p_holm differs",
+    "first_verdicts.csv": "candidate reference kind seeds mean low high verdict task",
+    "classes.csv": "candidate reference name examples seeds mean low high p_holm differs task",
 }
-_TABLES = {
-    "comparisons": tables.comparisons,
-    "first_verdicts": protocol_tables.first_verdicts,
-    "looks": tables.intervals_by_look,
-    "images": tables.images,
-    "classes": tables.classes,
-    "arms": tables.arms,
-    "cost": tables.cost,
-    "noise": tables.noise,
-}
-_FIGURES = "forest looks classes seeds curves tuning gates gates_by_layer noise noise_by_layer"
-PAPER_FILES = (
-    *("methods.md", "classes.csv"),
-    *(f"tables/{name}.tex" for name in _TABLES),
-    *(f"figures/{name}.pdf" for name in _FIGURES.split()),
+_TABLES = (
+    *(tables.comparisons, tables.guards, tables.first_verdicts, tables.looks, tables.images, tables.classes),
+    *(tables.arms, tables.metrics, tables.tuning, tables.cost, tables.noise),
 )
-"""The report's files whose names an author may well have used for files of their own."""
-REPORT_FILES = {"report.html", "results.json", "results.md", "results.tex", *_CSV_COLUMNS, *PAPER_FILES}
+REPORT_FILES = (
+    *("report.html", "results.json", "results.md", "results.tex", "methods.md", *_CSV_COLUMNS),
+    *(f"tables/{table.__name__}.tex" for table in _TABLES),
+    *(f"figures/{name}.pdf" for name in ("forest", "looks", "classes", "seeds", "tuning", *CURVES)),
+)
 """Every file that a report may have, within the study's folder."""
 
 
 def _table_files(results: StudyResults) -> dict[str, str]:
-    """Each table that has rows. One may be copied alone, so each carries the exploratory mark."""
-    mark = [exploratory_notice(results)] if results["exploratory"] else []
-    warnings = [f"Warning: {warning}" for warning in results["warnings"]]
+    """A table may be copied alone, so each carries the exploratory mark. Advice stays out of the LaTeX."""
+    mark = [wording.exploratory_notice(results)] if results["exploratory"] else []
+    notes = [wording.coverage(results), *wording.advice(results)]
+    notes += [f"Warning: {warning}" for warning in results["warnings"]]
     markdown, latex = [], {}
-    for name, make in _TABLES.items():
-        table = make(results)
-        notes = mark + comparison_notes(results) + warnings if name == "comparisons" else mark
-        if table.rows:
-            markdown.append(to_markdown(table, notes))
-            for_paper = tables.paper_comparisons(results) if name == "comparisons" else table
-            latex[f"tables/{name}.tex"] = to_latex(for_paper, notes)
+    for make in _TABLES:
+        if (table := make(results)).rows:
+            markdown.append(to_markdown(table, mark + notes * (make is tables.comparisons)))
+            for_paper = {each: partial(each, for_paper=True) for each in (tables.comparisons, tables.arms)}
+            latex[f"tables/{make.__name__}.tex"] = to_latex(
+                for_paper[make](results) if make in for_paper else table, mark
+            )
     return {"results.md": "\n".join(markdown), "results.tex": "\n".join(latex.values()), **latex}
 
 
 def _csv_files(results: StudyResults) -> dict[str, str]:
-    first_verdicts = {name_pair(first): first["verdict"] for first in results["first_verdicts"]}
-    rows_by_file: dict[str, Sequence[Mapping[str, object]]] = {
+    first = {wording.name_pair(row): row["verdict"] for row in results["first_verdicts"]}
+    comparisons = [
+        {**row, "first_verdict": first.get(wording.name_pair(row))} for row in results["comparisons"]
+    ]
+    rows_by_file: dict[str, Iterable[Mapping[str, object]]] = {
         "arms.csv": results["arms"],
-        "comparisons.csv": [
-            {**row, "first_verdict": first_verdicts.get(name_pair(row))} for row in results["comparisons"]
-        ],
-        "seeds.csv": [{"arm": arm["name"], **seed} for arm in results["arms"] for seed in arm["seeds"]],
+        "comparisons.csv": comparisons,
+        "seeds.csv": ({"arm": arm["name"], **seed} for arm in results["arms"] for seed in arm["seeds"]),
+        "first_verdicts.csv": results["first_verdicts"],
+        "classes.csv": [{**row, **entry} for row in results["comparisons"] for entry in row["classes"]],
     }
-    if results["first_verdicts"]:
-        rows_by_file["first_verdicts.csv"] = results["first_verdicts"]
-    by_class = [{**row, **entry} for row in results["comparisons"] for entry in row["classes"]]
-    if by_class:
-        rows_by_file["classes.csv"] = by_class
-
     mark = {"exploratory": True, "protocol_changes": "; ".join(results["protocol_changes"])}
     files = {}
     for name, rows in rows_by_file.items():
         columns = _CSV_COLUMNS[name].split()
         if results["exploratory"]:
             columns += [*mark, "first_verdict"] if name == "comparisons.csv" else mark
-            rows = [{**row, **mark} for row in rows]
-        files[name] = to_csv(rows, columns)
+        if rows or name == "comparisons.csv":
+            files[name] = to_csv(({**row, **mark} for row in rows), columns)
     return files
-
-
-def _page(results: StudyResults, figures: Mapping[str, object]) -> str:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxgate.report", ""), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    return environment.get_template("report.html.jinja").render(
-        study=results,
-        units=Units.of(results),
-        tables=tables,
-        protocol_tables=protocol_tables,
-        sentences=sentences,
-        counted=counted,
-        is_number_cell=is_number_cell,
-        figures=figures,
-        exploratory_notice=exploratory_notice(results),
-        comparison_notes=comparison_notes(results),
-        config=json.dumps(results["config"], indent=2, ensure_ascii=False),
-        tuning=json.dumps(results["protocol"]["tuning"], indent=2, ensure_ascii=False),
-    )
 
 
 def write_report(study_folder: Location) -> StudyResults:
@@ -120,18 +89,30 @@ def write_report(study_folder: Location) -> StudyResults:
     Raises:
       InputError: if the folder is not a study, or its records are incomplete. No file is then changed.
     """
+    import jinja2
+
     from jaxgate.report import plots  # Matplotlib is slow to load, and judging a study does not need it
 
     root = as_path(study_folder)
-    results = analyse(root)
+    results = analyse_record(root, read_study(root))
     figures = plots.render_all(results)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxgate.report", ""), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    templates.globals.update(
+        tables=tables, wording=wording, counted=wording.counted, is_number_cell=is_number_cell
+    )
+    templates.globals["as_json"] = partial(json.dumps, indent=2, ensure_ascii=False)
+    page = templates.get_template("report.html.jinja").render(
+        study=results, units=Units.of(results), figures=figures
+    )
     files: dict[str, str | bytes] = {
         "results.json": json_text(results),
         **_table_files(results),
         **_csv_files(results),
         **{f"figures/{name}.pdf": figure.pdf for name, figure in figures.items()},
-        "methods.md": write_methods(root, results),
-        "report.html": _page(results, figures),
+        "methods.md": write_methods(results),
+        "report.html": page,
     }
     for name, content in files.items():
         write_file(root / name, content)

@@ -38,19 +38,12 @@ def _limit_that_spends(chance: float, sums: np.ndarray, masses: np.ndarray, step
     return brentq(overspent, 0, _LARGEST_BOUND)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=1024)
 def normal_bounds(looks: tuple[int, ...], level: float) -> tuple[float, ...]:
-    """The bound on a normal test statistic at each look.
+    """The bound at each look, such that a normal statistic crosses any, on either side, with chance `level`.
 
     >>> [round(bound, 3) for bound in normal_bounds((10, 20), 0.05)]
     [2.498, 2.018]
-
-    Args:
-      looks: the rising numbers of seeds after which the study judges.
-      level: the chance, with no true difference, of crossing a bound on either side at any look.
-
-    Returns:
-      One bound for each look, in standard errors.
     """
     shares = np.array(looks) / looks[-1]
     to_spend = np.diff(level * shares**2, prepend=0)
@@ -70,14 +63,7 @@ def normal_bounds(looks: tuple[int, ...], level: float) -> tuple[float, ...]:
     return tuple(bounds)
 
 
-def t_bound(normal_bound: float, seeds: int) -> float:
-    """Widens a bound for a spread that is estimated from the seeds themselves.
-
-    Args:
-      normal_bound: the bound for a known spread.
-      seeds: the number of pairs, 2 or more.
-
-    Returns:
-      The quantile of Student's t that has the same tail probability.
-    """
-    return -float(stdtrit(seeds - 1, ndtr(-normal_bound)))
+@lru_cache(maxsize=4096)
+def t_bound(normal_bound: float, freedom: float) -> float:
+    """The quantile of Student's t that has the same tail as a normal bound."""
+    return -float(stdtrit(freedom, ndtr(-normal_bound)))

@@ -4,13 +4,11 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import stdtrit
 
 from jaxgate.errors import InputError
-from jaxgate.stats.bounds import t_bound
-from jaxgate.stats.paired import ALPHA, Comparison, seeds_to_settle
-from jaxgate.stats.scores import is_finite_number
-from jaxgate.stats.stopping import StoppingRule
+from jaxgate.stats.bounds import normal_bounds, t_bound
+from jaxgate.stats.paired import Comparison, seeds_to_settle
+from jaxgate.stats.stopping import StoppingRule, is_finite_number
 
 _SIMULATIONS = 4_000
 
@@ -43,12 +41,12 @@ def _settles(
     if seeds == 1:
         return np.zeros(len(means), bool)
     standard_errors = np.sqrt(squares / (seeds - 1) / seeds)
-    for_a_difference = t_bound(rule.bounds(comparisons)[index], seeds)
-    for_equivalence = for_a_difference
-    if len(rule.looks) == 1:  # one-sided tests, at the strictest of Holm's levels
-        for_equivalence = stdtrit(seeds - 1, 1 - ALPHA / comparisons)
+    for_a_difference = t_bound(rule.bounds(comparisons)[index], seeds - 1)
+    for_equivalence = t_bound(
+        normal_bounds(rule.looks, rule.equivalence_level / comparisons)[index], seeds - 1
+    )
     differs = np.abs(means) > for_a_difference * standard_errors
-    is_equivalent = np.abs(means) + for_equivalence * standard_errors < rule.margin
+    is_equivalent = np.abs(means) + for_equivalence * standard_errors < (rule.margin or 0)
     return differs | is_equivalent
 
 
@@ -100,11 +98,11 @@ def forecast_seeds(
         before = look
 
     median, ninth_decile = np.quantile(taken, [0.5, 0.9], method="higher")
-    assumed = Comparison(seeds=0, mean=difference, wins=0, losses=0, spread=deviation)
+    assumed = Comparison(seeds=1, mean=difference, wins=0, losses=0, spread=deviation)
     return Forecast(
         seeds=int(median),
         mean_seeds=float(taken.mean()),
         most_seeds=int(ninth_decile),
         chance_settled=float(settled.mean()),
-        seeds_needed=seeds_to_settle(assumed, rule.margin, comparisons),
+        seeds_needed=seeds_to_settle(assumed, rule.margin or 0, comparisons),
     )

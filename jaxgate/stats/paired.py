@@ -1,4 +1,4 @@
-"""Paired comparisons, and verdicts that hold across a study that looks at its scores once."""
+"""The difference between two arms: paired, unpaired or over several tasks, and Holm's correction."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,15 @@ from numpy.typing import ArrayLike
 from scipy.special import stdtr, stdtrit  # Student's t: its distribution function, and its quantiles
 
 from jaxgate.errors import InputError
-from jaxgate.stats.rounding import difference_is_constant
 
 ALPHA = 0.05
 POWER = 0.8
-MAX_SEEDS = 10_000
+MOST_SEEDS_ADVISED = 10_000
+_SAME_DIFFERENCE = "every seed gives the same difference, so there is no interval"
+_FLOAT32_ERROR = float(np.finfo(np.float32).eps)
+_FLOAT64_ERROR = 64 * float(np.finfo(np.float64).eps)  # room for sums, and for a spreadsheet's 15 digits
+_FLOAT32_LARGEST = float(np.finfo(np.float32).max)
+_FLOAT32_WHOLE_NUMBERS = 2**24  # float32 holds every whole number up to here
 
 Word = Literal["better", "worse", "equivalent", "inconclusive"]
 
@@ -37,6 +41,7 @@ class Comparison:
       high: its upper end.
       p_value: two-sided, and not corrected for other comparisons.
       note: why there is no interval, or "".
+      freedom: the degrees of freedom of the test.
     """
 
     seeds: int
@@ -48,6 +53,12 @@ class Comparison:
     high: float | None = None
     p_value: float | None = None
     note: str = ""
+    freedom: float | None = None
+
+    @property
+    def standard_error(self) -> float:
+        """Of the mean. It is 0 where there is no interval."""
+        return (self.spread or 0.0) / math.sqrt(self.seeds)
 
     def equivalence_p(self, margin: float) -> float | None:
         """Two one-sided tests that the true difference lies within the margin.
@@ -58,11 +69,9 @@ class Comparison:
         Returns:
           The larger of the two p-values, or None where there is no interval.
         """
-        if self.p_value is None or self.spread is None:
+        if self.p_value is None:
             return None
-        standard_error = self.spread / math.sqrt(self.seeds)
-        room = margin - abs(self.mean)
-        return float(stdtr(self.seeds - 1, -room / standard_error))
+        return float(stdtr(self.freedom or self.seeds - 1, (abs(self.mean) - margin) / self.standard_error))
 
 
 @dataclass(frozen=True)
@@ -103,6 +112,49 @@ def mean_interval(values: ArrayLike) -> tuple[float, float | None, float | None]
     return mean, spread, quantile * spread / math.sqrt(len(sample))
 
 
+def _is_float32(score: float) -> bool:
+    """Whether the score is a float32, or the decimal that one prints as."""
+    if abs(score) > _FLOAT32_LARGEST:
+        return False
+    narrowed = np.float32(score)
+    return score in (float(narrowed), float(str(narrowed)))
+
+
+def _is_exact(score: float) -> bool:
+    """Whether the score is a count or a short decimal, which shows no sign of having been rounded."""
+    is_count = score.is_integer() and abs(score) <= _FLOAT32_WHOLE_NUMBERS
+    return is_count or float(f"{score:.6g}") == score
+
+
+def _rounding_error(scores: np.ndarray) -> float:
+    """How far rounding may have moved one of an arm's scores against the others."""
+    values = set(scores.tolist())
+    was_float32 = len(values) > 1 and all(map(_is_float32, values)) and not all(map(_is_exact, values))
+    relative_error = _FLOAT32_ERROR if was_float32 else _FLOAT64_ERROR
+    return relative_error * float(np.abs(scores).max())
+
+
+def _difference_is_constant(baseline: np.ndarray, candidate: np.ndarray) -> bool:
+    """Whether rounding alone explains how the paired difference changes from seed to seed.
+
+    JSON and CSV lose a score's dtype, so the precision that it was computed in is read from its value.
+    """
+    differences = candidate - baseline
+    half_range = (differences.max() - differences.min()) / 2
+    largest_possible_error = _FLOAT32_ERROR * (np.abs(baseline).max() + np.abs(candidate).max())
+    if half_range > largest_possible_error:  # the usual case, which needs no look at each score
+        return False
+    return bool(half_range <= _rounding_error(baseline) + _rounding_error(candidate))
+
+
+def _tested(counted: Comparison, spread: float, freedom: float) -> Comparison:
+    standard_error = spread / math.sqrt(counted.seeds)
+    half_width = float(stdtrit(freedom, 1 - ALPHA / 2)) * standard_error
+    p_value = float(2 * stdtr(freedom, -abs(counted.mean) / standard_error))
+    low, high = counted.mean - half_width, counted.mean + half_width
+    return replace(counted, spread=spread, low=low, high=high, p_value=p_value, freedom=freedom)
+
+
 def compare(baseline_scores: ArrayLike, candidate_scores: ArrayLike) -> Comparison:
     """The paired t test.
 
@@ -127,7 +179,7 @@ def compare(baseline_scores: ArrayLike, candidate_scores: ArrayLike) -> Comparis
             f"paired scores need two lists of one length; got {baseline.shape} and {candidate.shape}"
         )
     if not np.isfinite([baseline, candidate]).all():
-        raise InputError("a score is missing or not finite; give a diverged seed a score, such as chance")
+        raise InputError("a score is missing or not finite; StoppingRule.judge takes failed runs")
 
     differences = candidate - baseline
     differences[np.abs(differences) <= 1e-12 * np.abs(baseline)] = 0  # a tie, up to rounding
@@ -136,13 +188,44 @@ def compare(baseline_scores: ArrayLike, candidate_scores: ArrayLike) -> Comparis
     counted = Comparison(seeds, mean, wins=int((differences > 0).sum()), losses=int((differences < 0).sum()))
     if spread is None:
         return replace(counted, note="one seed gives no interval")
-    if half_width is None or difference_is_constant(baseline, candidate):
-        note = "every seed gives the same difference, so there is no interval"
-        return replace(counted, spread=0.0, note=note)
+    if half_width is None or _difference_is_constant(baseline, candidate):
+        return replace(counted, spread=0.0, note=_SAME_DIFFERENCE)
+    return _tested(counted, spread, seeds - 1)
 
-    t_statistic = mean * math.sqrt(seeds) / spread
-    p_value = float(2 * stdtr(seeds - 1, -abs(t_statistic)))
-    return replace(counted, spread=spread, low=mean - half_width, high=mean + half_width, p_value=p_value)
+
+def _tested_as_a_sum(
+    counted: Comparison, variances: Sequence[float], freedoms: Sequence[float]
+) -> Comparison:
+    """For a mean that is a sum of independent parts, with Satterthwaite's degrees of freedom."""
+    variance = sum(variances)
+    if not variance:
+        return replace(counted, spread=0.0, note=_SAME_DIFFERENCE)
+    freedom = 1 / sum((part / variance) ** 2 / df for part, df in zip(variances, freedoms, strict=True))
+    return _tested(counted, math.sqrt(variance * counted.seeds), freedom)
+
+
+def compare_unpaired(baseline: np.ndarray, candidate: np.ndarray) -> Comparison:
+    """Welch's test. `seeds` is the smaller count, and no run wins or loses."""
+    samples = (candidate, baseline)
+    (ours, our_spread, _), (theirs, their_spread, _) = map(mean_interval, samples)
+    counted = Comparison(min(map(len, samples)), ours - theirs, wins=0, losses=0)
+    if our_spread is None or their_spread is None:
+        return replace(counted, note="one run gives no interval")
+    variances = [our_spread**2 / len(candidate), their_spread**2 / len(baseline)]
+    return _tested_as_a_sum(counted, variances, [len(sample) - 1 for sample in samples])
+
+
+def compare_overall(tasks: Sequence[Comparison]) -> Comparison:
+    """The mean of the tasks' differences. The tasks are fixed and weigh alike."""
+    if len(tasks) == 1:
+        return tasks[0]
+    mean = sum(task.mean for task in tasks) / len(tasks)
+    wins, losses = sum(task.wins for task in tasks), sum(task.losses for task in tasks)
+    counted = Comparison(min(task.seeds for task in tasks), mean, wins, losses)
+    if any(task.spread is None for task in tasks):
+        return replace(counted, note="a task with one seed gives no interval")
+    variances = [(task.standard_error / len(tasks)) ** 2 for task in tasks]
+    return _tested_as_a_sum(counted, variances, [task.freedom or 1 for task in tasks])
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:
@@ -170,7 +253,7 @@ def holm(p_values: Sequence[float | None]) -> list[float | None]:
 @lru_cache(maxsize=32)
 def _resolution(family: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """By seed count: how many standard deviations a difference, or the room left in a margin, must be."""
-    seeds = np.arange(2, MAX_SEEDS + 1)
+    seeds = np.arange(2, MOST_SEEDS_ADVISED + 1)
     freedom = seeds - 1
     level = ALPHA / family
     difference = stdtrit(freedom, 1 - level / 2) + stdtrit(freedom, POWER)
@@ -179,16 +262,7 @@ def _resolution(family: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def seeds_to_settle(comparison: Comparison, margin: float, family: int) -> int | None:
-    """Seeds for an 80% chance of a verdict at one look, if the observed mean and spread are the true ones.
-
-    Args:
-      comparison: what has been observed.
-      margin: the largest difference that does not matter.
-      family: the number of comparisons that share the 5%.
-
-    Returns:
-      A count above the comparison's own, or None if it has no spread or needs over 10,000 seeds.
-    """
+    """Seeds for an 80% chance of a verdict at one look, if the observed mean and spread are the true ones."""
     if not comparison.spread:
         return None
     seeds, difference, room = _resolution(family)

@@ -1,30 +1,97 @@
 """The stopping rule: look at planned numbers of seeds, and stop each comparison once it is settled."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from numbers import Integral
-from typing import Self
+from numbers import Integral, Real
+from typing import Literal, Self
 
 import numpy as np
 
 from jaxgate.errors import InputError, suggestion
-from jaxgate.stats import paired
-from jaxgate.stats.bounds import normal_bounds, t_bound
-from jaxgate.stats.outcome import LookInterval, Outcome
-from jaxgate.stats.paired import ALPHA, MAX_SEEDS, Comparison, Word, compare, seeds_to_settle
-from jaxgate.stats.scores import Direction, Scores, counted_scores, finite_prefix, is_finite_number
+from jaxgate.stats.bounds import normal_bounds
+from jaxgate.stats.evidence import Contest, Rival
+from jaxgate.stats.paired import ALPHA, Comparison, Word, holm, seeds_to_settle
 
+MAX_SEEDS = 100_000
 MAX_LOOKS = 1_000
+_LARGEST = 1e150  # the square of anything much larger overflows
+Direction = Literal["maximize", "minimize"]
+Scores = Sequence[float | None] | np.ndarray
+Pair = tuple[str, str]
 
-_NO_FINITE_SCORE = "no score is finite, so there is no interval"
-_HAS_STAND_INS = "a score is not finite, so the arms cannot be called equivalent"
-_NO_EVIDENCE = Comparison(seeds=0, mean=0.0, wins=0, losses=0)  # holds a place in Holm's family
+
+@dataclass(frozen=True)
+class LookInterval:
+    """Candidate minus reference at one look.
+
+    Attributes:
+      seeds: the number of pairs at the look.
+      mean: the mean difference, or None if no score was finite.
+      low: the interval's lower end, or None if nothing estimated the variation.
+      high: its upper end.
+    """
+
+    seeds: int
+    mean: float | None
+    low: float | None = None
+    high: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A comparison at the look that settled it, or else at the last look that its scores reach.
+
+    `mean`, `low` and `high` are candidate minus reference in the metric's own units, whatever the
+    direction. The interval allows for the looks, the other comparisons and any rivals, and gives the verdict.
+
+    Attributes:
+      word: "better", "worse", "equivalent" or "inconclusive".
+      seeds: the seeds that were judged. Before the first look, the seeds that there are.
+      mean: the mean difference over the runs that finished, or None. An early stop biases it away from 0.
+      low: the interval's lower end, or None where there is no interval.
+      high: its upper end.
+      within_margin: whether the difference is shown to lie within the margin. A real one can.
+      finished: whether the rule asks for no more seeds: it is settled, or the last look is taken.
+      note: why there is no interval, or what it waits for; otherwise "".
+      intervals: one for each look taken.
+      comparison: the plain t test on the runs that finished, or None where there are none.
+      p_holm: with one look and no rivals, the corrected p-value for a difference.
+      equivalence_p_holm: likewise, the corrected p-value for lying within the margin.
+      seeds_needed: where it ended inconclusive, the size of a new study with an 80% chance to settle it.
+      wins: the seeds in which the candidate did better. A failed run loses to one that finished.
+      losses: the seeds in which it did worse.
+      level: the interval's chance of missing the truth, over all the looks.
+      waits_for: the rivals that must run before the look can be taken, each with the seeds that it needs.
+    """
+
+    word: Word
+    seeds: int
+    mean: float | None
+    low: float | None = None
+    high: float | None = None
+    within_margin: bool = False
+    finished: bool = False
+    note: str = ""
+    intervals: tuple[LookInterval, ...] = ()
+    comparison: Comparison | None = None
+    p_holm: float | None = None
+    equivalence_p_holm: float | None = None
+    seeds_needed: int | None = None
+    wins: int = 0
+    losses: int = 0
+    level: float | None = None
+    waits_for: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def settled(self) -> bool:
+        """Whether it has a verdict other than "inconclusive"."""
+        return self.word != "inconclusive"
 
 
 class StoppingRule:
-    """Judges paired scores at planned looks, with at most a 5% chance of any false "better" or "worse".
+    """Judges scores at planned looks, with at most a 5% chance of any false "better" or "worse".
 
     The m comparisons each get the level 0.05 / m, which is spent over the looks (repeated confidence
     intervals; Jennison and Turnbull 1989). A comparison is settled at the first look where its interval
@@ -40,9 +107,14 @@ class StoppingRule:
 
     Args:
       seeds: the seeds from one look to the next.
-      max_seeds: the seeds at the last look, up to 10,000 and 1,000 looks. None means one look.
-      margin: the largest difference that does not matter, in the metric's own units.
+      max_seeds: the seeds at the last look, up to 100,000 and 1,000 looks. None means one look.
+      margin: the largest difference that does not matter, in the metric's own units. With None, nothing is
+        equivalent.
       direction: "maximize" if a higher score is better, or "minimize".
+      paired: False takes Welch's test in place of the paired one.
+      uneven: with one look, judges arms that have fewer scores than `seeds`, and does not wait for more.
+      step_down: a comparison that is shown passes its level on to the others (Maurer and Bretz 2013), and
+        equivalence takes two one-sided tests. False needs more seeds, but all its intervals hold at once.
 
     Attributes:
       looks: the numbers of seeds after which the rule judges.
@@ -55,39 +127,41 @@ class StoppingRule:
         self,
         seeds: int,
         max_seeds: int | None = None,
-        margin: float = 0.005,
+        margin: float | None = 0.005,
         direction: Direction = "maximize",
+        *,
+        paired: bool = True,
+        uneven: bool = False,
+        step_down: bool = True,
     ) -> None:
         self.seeds = _seed_count("seeds", seeds)
         self.max_seeds = None if max_seeds is None else _seed_count("max_seeds", max_seeds)
         last_look = self.max_seeds or self.seeds
         if last_look < self.seeds:
             raise InputError(f"max_seeds ({max_seeds}) must be at least seeds ({seeds})")
-        if not is_finite_number(margin) or margin <= 0:
+        if margin is not None and (not is_finite_number(margin) or margin <= 0):
             raise InputError(f"margin must be a finite number above 0; got {margin!r}")
         if direction not in ("maximize", "minimize"):
             raise InputError(f"direction must be 'maximize' or 'minimize'; got {direction!r}")
         self.looks: tuple[int, ...] = _checked_looks([*range(self.seeds, last_look, self.seeds), last_look])
-        self.margin: float = float(margin)
+        self.margin: float | None = margin and float(margin)
         self.direction: Direction = direction
+        self.paired = paired
+        self.uneven = uneven and len(self.looks) == 1
+        self.step_down = step_down
 
     @classmethod
     def from_looks(
-        cls, looks: Sequence[int], margin: float = 0.005, direction: Direction = "maximize"
+        cls,
+        looks: Sequence[int],
+        margin: float | None = 0.005,
+        direction: Direction = "maximize",
+        **options: bool,
     ) -> Self:
-        """A rule with any spacing of looks, such as a stored protocol's.
-
-        Args:
-          looks: the rising numbers of seeds after which it judges.
-          margin: the largest difference that does not matter.
-          direction: "maximize" or "minimize".
-
-        Returns:
-          The rule.
-        """
+        """A rule with any spacing of looks, which are the rising numbers of seeds after which it judges."""
         checked = _checked_looks(looks)
-        rule = cls(checked[0], margin=margin, direction=direction)
-        rule.looks = checked
+        rule = cls(checked[0], margin=margin, direction=direction, **options)
+        rule.looks, rule.uneven = checked, rule.uneven and len(checked) == 1
         rule.max_seeds = checked[-1] if len(checked) > 1 else None
         return rule
 
@@ -95,124 +169,180 @@ class StoppingRule:
         return f"StoppingRule.from_looks({self.looks}, margin={self.margin}, direction={self.direction!r})"
 
     def bounds(self, comparisons: int = 1) -> tuple[float, ...]:
-        """The normal bound at each look.
-
-        Args:
-          comparisons: the number of comparisons that share the 5%.
-
-        Returns:
-          For each look, how many standard errors from 0 a mean must be, were its spread known.
-        """
+        """For each look, how many known standard errors from 0 a mean must be, with so many comparisons."""
         if not isinstance(comparisons, Integral) or comparisons < 1:
             raise InputError(f"comparisons must be a whole number, 1 or more; got {comparisons!r}")
         return normal_bounds(self.looks, ALPHA / comparisons)
 
-    def judge(self, scores_by_arm: Mapping[str, Scores], pairs: Iterable[tuple[str, str]]) -> list[Outcome]:
+    @property
+    def equivalence_level(self) -> float:
+        """The two-sided level that tests the margin. Only one of its ends can be the wrong one."""
+        return 2 * ALPHA if self.step_down else ALPHA
+
+    def judge(
+        self,
+        scores_by_arm: Mapping[str, Scores],
+        pairs: Iterable[Pair | list[Pair]],
+        rivals: Mapping[str, Sequence[Rival]] | None = None,
+    ) -> list[Outcome]:
         """Replays the looks on the scores so far.
 
         Args:
           scores_by_arm: each arm's scores, in one order of seeds. An arm that has stopped has fewer, and
-            one that has not begun has none. Scores past the last look are not used. One that is NaN,
-            infinite or None counts as the worst seen: see `counted_scores`. Its pairs are never equivalent.
-          pairs: every comparison of the study, settled or not, each as (candidate, reference).
+            one that has not begun has none. A score that is NaN, infinite or None is a failed run.
+          pairs: every comparison of the study, settled or not, each as (candidate, reference). A list of
+            such pairs, one for each task, asks for their overall difference.
+          rivals: by arm, the settings that tuning could not rule out. Their scores are in `scores_by_arm`.
 
         Returns:
-          One outcome for each pair, in the same order.
+          One outcome for each comparison, in the same order.
 
         Raises:
           InputError: if a pair names an unknown arm, or a score is not a number.
         """
-        counted = counted_scores(scores_by_arm, self.looks, self.direction)
-        pairs = list(pairs)
-        paired_scores = [_scores_of_pair(counted, pair) for pair in pairs]
-        sound_seeds = [min(finite_prefix(scores_by_arm[arm]) for arm in pair) for pair in pairs]
-        if len(self.looks) == 1:
-            return self._judge_once(paired_scores, sound_seeds)
+        scores = {arm: _as_array(arm, values)[: self.looks[-1]] for arm, values in scores_by_arm.items()}
+        sign = 1 if self.direction == "maximize" else -1
+        contests = [
+            Contest(scores, _checked_pairs(entry, scores), rivals or {}, self.looks, sign, self.paired)
+            for entry in pairs
+        ]
+        outcomes = {contest: self._before_the_first_look(contest) for contest in contests}
+        for index in range(len(self.looks)):
+            ready = [
+                contest
+                for contest, outcome in outcomes.items()
+                if not outcome.finished and not outcome.waits_for and self._reaches(contest, index)
+            ]
+            if not ready:
+                break
+            outcomes |= self._take_look(index, ready, outcomes)
+        judged = list(outcomes.values())
+        return (
+            self._with_p_values(judged)
+            if len(self.looks) == 1 and not any((rivals or {}).values())
+            else judged
+        )
+
+    def _reaches(self, contest: Contest, index: int) -> bool:
+        return contest.seeds >= (1 if self.uneven else self.looks[index])
+
+    def _before_the_first_look(self, contest: Contest) -> Outcome:
+        plain = contest.evidence(contest.seeds).comparison if not self._reaches(contest, 0) else None
+        note = f"it has {contest.seeds} of the {self.looks[0]} seeds for its first look"
+        return Outcome(
+            "inconclusive", contest.seeds, plain.mean if plain else None, note=note, comparison=plain
+        )
+
+    def _levels(
+        self, ready: list[Contest], total: float, family: int, shows: Callable[[Contest, float], bool]
+    ) -> tuple[dict[Contest, float], float]:
+        """The level at which each comparison shows a claim, and the level at which the others fail to."""
+        shown: dict[Contest, float] = {}
+        while True:
+            level = total / (family - len(shown))
+            newly = {contest: level for contest in ready if contest not in shown and shows(contest, level)}
+            shown |= newly
+            if not newly or not self.step_down or len(shown) == len(ready):
+                return shown, level
+
+    def _take_look(
+        self, index: int, ready: list[Contest], before: dict[Contest, Outcome]
+    ) -> dict[Contest, Outcome]:
+        margin, passed_on = self.margin, list(before.values()) if self.step_down else []
+        differing, last_level = self._levels(
+            ready,
+            ALPHA,
+            len(before) - sum(outcome.word in ("better", "worse") for outcome in passed_on),
+            lambda contest, level: (
+                contest.lies_in(0, math.inf, index, level) or contest.lies_in(-math.inf, 0, index, level)
+            ),
+        )
+        within, _ = self._levels(
+            ready,
+            self.equivalence_level,
+            len(before) - sum(outcome.within_margin for outcome in passed_on),
+            lambda contest, level: margin is not None and contest.lies_in(-margin, margin, index, level),
+        )
+        return {
+            contest: self._outcome(
+                contest,
+                index,
+                differing.get(contest, last_level),
+                contest in within,
+                before[contest],
+                len(before),
+            )
+            for contest in ready
+        }
+
+    def _outcome(
+        self, contest: Contest, index: int, level: float, within: bool, before: Outcome, family: int
+    ) -> Outcome:
+        seeds = self.looks[index]
+        if contest.waits_for:
+            note = "it waits for the settings that tuning left in doubt"
+            return replace(before, note=note, waits_for=tuple(contest.waits_for.items()))
+        evidence, (least, most) = contest.evidence(seeds), contest.gain(index, level)
+        word: Word = (
+            "better" if least > 0 else "worse" if most < 0 else "equivalent" if within else "inconclusive"
+        )
+        if within and self.margin:  # the one-sided tests have ruled out whatever lies past it
+            inside = math.nextafter(self.margin, 0)
+            least, most = max(least, -inside), min(most, inside)
+        low = high = None
+        if math.isfinite(least) and math.isfinite(most):
+            low, high = sorted((contest.sign * least, contest.sign * most))
+        plain, is_last = evidence.comparison, seeds == self.looks[-1]
+        mean, note, needed = plain.mean if plain else None, evidence.note, None
+        if word == "inconclusive" and not is_last:
+            note = note or f"the next look is at {self.looks[index + 1]} seeds"
+        elif word == "inconclusive" and plain and not note:
+            needed = seeds_to_settle(plain, self.margin or 0, family)
+        seeds = min(seeds, contest.seeds)
+        return Outcome(
+            word,
+            seeds,
+            mean,
+            low,
+            high,
+            within,
+            is_last or word != "inconclusive",
+            note,
+            intervals=(*before.intervals, LookInterval(seeds, mean, low, high)),
+            comparison=plain,
+            seeds_needed=needed,
+            wins=evidence.wins,
+            losses=evidence.losses,
+            level=level,
+        )
+
+    def _with_p_values(self, outcomes: list[Outcome]) -> list[Outcome]:
+        tested = [outcome.comparison if outcome.low is not None else None for outcome in outcomes]
+        different = holm([plain.p_value if plain else None for plain in tested])
+        margin = self.margin
+        equivalent = holm([plain.equivalence_p(margin) if plain and margin else None for plain in tested])
         return [
-            self._replay(scores, sound, family=len(pairs))
-            for scores, sound in zip(paired_scores, sound_seeds, strict=True)
+            replace(outcome, p_holm=p_different, equivalence_p_holm=p_equivalent)
+            for outcome, p_different, p_equivalent in zip(outcomes, different, equivalent, strict=True)
         ]
 
-    def _judge_once(self, paired_scores: list[np.ndarray], sound_seeds: list[int]) -> list[Outcome]:
-        """One look: paired t tests with Holm's correction."""
-        (look,) = self.looks
-        comparisons = [_compare(scores) if len(scores) == look else None for scores in paired_scores]
-        verdicts = paired.judge([comparison or _NO_EVIDENCE for comparison in comparisons], self.margin)
 
-        outcomes = []
-        for scores, sound, comparison, verdict in zip(
-            paired_scores, sound_seeds, comparisons, verdicts, strict=True
-        ):
-            if len(scores) < look:
-                outcomes.append(self._before_the_first_look(scores))
-                continue
-            if comparison is None:
-                outcomes.append(replace(_without_scores(look, earlier=()), finished=True))
-                continue
-            differs = verdict.word in ("better", "worse")
-            p_equivalent = verdict.equivalence_p_holm
-            outcome = Outcome(
-                word=self._word_for_a_difference(comparison.mean) if differs else verdict.word,
-                seeds=look,
-                mean=comparison.mean,
-                low=comparison.low,
-                high=comparison.high,
-                within_margin=p_equivalent is not None and p_equivalent < ALPHA,
-                finished=True,
-                note=comparison.note,
-                intervals=(LookInterval(look, comparison.mean, comparison.low, comparison.high),),
-                comparison=comparison,
-                p_holm=verdict.p_holm,
-                equivalence_p_holm=p_equivalent,
-                seeds_needed=verdict.seeds_needed,
-            )
-            outcomes.append(_unless_stand_ins(outcome, sound))
-        return outcomes
+def is_finite_number(value: object) -> bool:
+    """Checks an argument or a score."""
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
 
-    def _replay(self, scores: np.ndarray, sound_seeds: int, family: int) -> Outcome:
-        """Several looks: takes each in turn, until one settles the comparison or the scores run out."""
-        if len(scores) < self.looks[0]:
-            return self._before_the_first_look(scores)
-        outcome = Outcome("inconclusive", seeds=0, mean=None)
-        for look, bound in zip(self.looks, self.bounds(family), strict=True):
-            if look > len(scores):
-                return replace(outcome, note=outcome.note or f"the next look is at {look} seeds")
-            outcome = self._take_look(scores[:look], bound, earlier=outcome.intervals)
-            outcome = _unless_stand_ins(outcome, sound_seeds)
-            if outcome.settled:
-                return replace(outcome, finished=True)
-        needed = seeds_to_settle(outcome.comparison or _NO_EVIDENCE, self.margin, family)
-        return replace(outcome, finished=True, seeds_needed=needed)
 
-    def _take_look(self, scores: np.ndarray, bound: float, earlier: tuple[LookInterval, ...]) -> Outcome:
-        seeds = len(scores)
-        comparison = _compare(scores)
-        if comparison is None:
-            return _without_scores(seeds, earlier)
-
-        word: Word = "inconclusive"
-        mean, low, high, within_margin = comparison.mean, None, None, False
-        if comparison.spread:
-            half_width = t_bound(bound, seeds) * comparison.spread / math.sqrt(seeds)
-            low, high = mean - half_width, mean + half_width
-            within_margin = -self.margin < low and high < self.margin
-            if low > 0 or high < 0:
-                word = self._word_for_a_difference(mean)
-            elif within_margin:
-                word = "equivalent"
-        intervals = (*earlier, LookInterval(seeds, mean, low, high))
-        outcome = Outcome(word, seeds, mean, low, high, within_margin)
-        return replace(outcome, note=comparison.note, intervals=intervals, comparison=comparison)
-
-    def _before_the_first_look(self, scores: np.ndarray) -> Outcome:
-        comparison = _compare(scores)
-        mean = comparison.mean if comparison else None
-        note = f"it has {len(scores)} of the {self.looks[0]} seeds for its first look"
-        return Outcome("inconclusive", len(scores), mean, note=note, comparison=comparison)
-
-    def _word_for_a_difference(self, mean: float) -> Word:
-        improves = mean > 0 if self.direction == "maximize" else mean < 0
-        return "better" if improves else "worse"
+def _as_array(arm: str, scores: Scores) -> np.ndarray:
+    """A copy in float64, with NaN for every score that is not finite."""
+    problem = f"the scores of {arm!r} must be a list with one number for each seed"
+    try:
+        values = np.array(scores, float)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(problem) from error
+    if values.ndim != 1:
+        raise InputError(problem)
+    values[np.isinf(values)] = np.nan
+    return values.clip(-_LARGEST, _LARGEST)
 
 
 def _seed_count(name: str, value: int) -> int:
@@ -233,33 +363,33 @@ def _checked_looks(looks: Sequence[int]) -> tuple[int, ...]:
     return checked
 
 
-def _scores_of_pair(counted: Mapping[str, np.ndarray], pair: tuple[str, str]) -> np.ndarray:
-    """A row for each seed that both arms have: the candidate's score, then the reference's."""
-    if isinstance(pair, str) or len(pair) != 2 or pair[0] == pair[1]:
-        raise InputError(f"a pair is two different arms, as (candidate, reference); got {pair!r}")
-    for arm in pair:
-        if arm not in counted:
-            raise InputError(f"there are no scores for {arm!r}. {suggestion(str(arm), map(str, counted))}")
-    shared = min(len(counted[arm]) for arm in pair)
-    return np.column_stack([counted[arm][:shared] for arm in pair])
+def _checked_pairs(entry: Pair | list[Pair], scores: Mapping[str, np.ndarray]) -> list[Pair]:
+    pairs: list = list(entry) if entry and isinstance(entry[0], tuple) else [entry]
+    for pair in pairs:
+        if isinstance(pair, str) or len(pair) != 2 or pair[0] == pair[1]:
+            raise InputError(f"a pair is two different arms, as (candidate, reference); got {pair!r}")
+        for arm in pair:
+            if arm not in scores:
+                raise InputError(f"there are no scores for {arm!r}. {suggestion(str(arm), map(str, scores))}")
+    return pairs
 
 
-def _compare(scores: np.ndarray) -> Comparison | None:
-    if not len(scores) or np.isnan(scores).any():
-        return None
-    candidate, reference = scores.T
-    return compare(reference, candidate)
+def counted_scores(
+    scores_by_arm: Mapping[str, Scores], looks: Sequence[int], direction: Direction
+) -> dict[str, np.ndarray]:
+    """Puts the worst score seen by its look in place of each failed run, for a pessimistic analysis of yours.
 
+    No verdict uses such stand-ins.
 
-def _unless_stand_ins(outcome: Outcome, sound_seeds: int) -> Outcome:
-    """The worst score seen may be an ordinary one, and an arm that fails must not pass for its equal."""
-    if outcome.seeds <= sound_seeds or not outcome.within_margin:
-        return outcome
-    if outcome.word != "equivalent":
-        return replace(outcome, within_margin=False)
-    return replace(outcome, word="inconclusive", within_margin=False, note=_HAS_STAND_INS)
-
-
-def _without_scores(seeds: int, earlier: tuple[LookInterval, ...]) -> Outcome:
-    intervals = (*earlier, LookInterval(seeds, mean=None))
-    return Outcome("inconclusive", seeds, mean=None, note=_NO_FINITE_SCORE, intervals=intervals)
+    >>> scores = {"a": [0.9, None, 0.1], "b": [0.7, 0.8, 0.9]}
+    >>> counted_scores(scores, looks=(2, 3), direction="maximize")["a"].tolist()
+    [0.9, 0.7, 0.1]
+    """
+    counted = {arm: _as_array(arm, scores)[: looks[-1]] for arm, scores in scores_by_arm.items()}
+    worse_of = np.fmin if direction == "maximize" else np.fmax  # both pass over NaN
+    for look in looks:
+        seen = [scores[:look] for scores in counted.values()]
+        worst = worse_of.reduce(np.concatenate([[np.nan], *seen]))
+        for scores in seen:
+            scores[np.isnan(scores)] = worst
+    return counted

@@ -1,4 +1,5 @@
+from .calls import Trial as Trial
 from .estimate import dry_run as dry_run
-from .own_objective import Trial as Trial
+from .judging import judge_scores as judge_scores
 from .plan import load_study as load_study
 from .runner import run_study as run_study

@@ -1,12 +1,17 @@
 """A dry run: checks every arm, and says how many seeds, and how much time and memory, a study will take."""
 
+import tempfile
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from jaxgate.config.references import resolve
+from etils import epath
+
+from jaxgate.config.files import ConfigSource
 from jaxgate.config.tables import Overrides
 from jaxgate.stats import Forecast, forecast_seeds
-from jaxgate.study.plan import Plan, StudySource, load_study
+from jaxgate.study.objective import objective_of
+from jaxgate.study.plan import Plan, load_study
+from jaxgate.study.progress import StudyProgress
 
 # The spreads to forecast for when none is given, as multiples of the margin.
 _LIKELY_SPREADS = (0.25, 0.5, 1, 2)
@@ -65,15 +70,15 @@ class Estimate:
 
     def summary(self) -> str:
         """The total time, the seeds to expect, and any warnings."""
-        lines = [f"All {len(self.arms)} arms can run."]
+        lines = [f"The {len(self.arms)} arms are valid. The objective was not called, so it may still fail."]
         if self.flops_per_second:
-            lines[0] += (
-                f" From scratch: about {_duration(self.seconds)}, of which {self.compiling_share:.0%} is "
-                "compilation. Any workers share the times in the table. One arm was compiled and timed, and "
-                "the others are scaled from it."
+            lines[0] = (
+                f"All {len(self.arms)} arms can run. From scratch: about {_duration(self.seconds)}, of "
+                f"which {self.compiling_share:.0%} is compilation. Any workers share the times in the "
+                "table. One arm was compiled and timed, and the others are scaled from it."
             )
         if self.has_rounds:
-            lines.append("That covers tuning before any widening, and the first round of seeds.")
+            lines.append("That covers tuning before any race or widening, and the first round of seeds.")
         if self.forecasts:
             lines.append(
                 "If two arms do not really differ, and one arm's scores vary between seeds by an sd of"
@@ -90,17 +95,17 @@ def _describe(spread: float, forecast: Forecast) -> str:
     settles = f"reaches a verdict {forecast.chance_settled:.0%} of the time"
     if forecast.chance_settled >= 0.8:
         return f"  {spread:g}: their comparison probably takes {forecast.seeds} seeds, and {settles}."
-    needed = f"max_seeds={forecast.seeds_needed} or more" if forecast.seeds_needed else "a wider margin"
+    needed = (
+        f"max_seeds={forecast.seeds_needed} or more, for an 80% chance"
+        if forecast.seeds_needed
+        else "a wider margin"
+    )
     return f"  {spread:g}: their comparison {settles}, with the seeds that it may run. Plan for {needed}."
 
 
-def trials_before_the_first_look(plan: Plan) -> int:
-    """One arm's tuning trials and its first round of seeds."""
-    points = len(plan.arms[0].trials) if plan.is_tuned else 0
-    return points * len(plan.tuning_seeds) + len(plan.file.seeds)
-
-
-def dry_run(study: StudySource | Plan, overrides: Overrides = (), *, spread: float | None = None) -> Estimate:
+def dry_run(
+    study: ConfigSource | Plan, overrides: Overrides = (), *, spread: float | None = None
+) -> Estimate:
     """Checks a study and estimates its cost. It times a few steps, calls no objective, and keeps nothing.
 
     Args:
@@ -112,28 +117,22 @@ def dry_run(study: StudySource | Plan, overrides: Overrides = (), *, spread: flo
       The estimate. Its `summary()` says it in words.
     """
     plan = study if isinstance(study, Plan) else load_study(study, overrides)
-    spreads = [share * plan.file.margin for share in _LIKELY_SPREADS] if spread is None else [spread]
-    comparisons = len(plan.comparisons)
+    margin, comparisons = plan.rule.margin, sum(pair["task"] is None for pair in plan.comparisons)
+    spreads = (
+        [spread] if spread is not None else [share * margin for share in _LIKELY_SPREADS] if margin else []
+    )
     forecasts = {each: forecast_seeds(plan.rule, each, comparisons) for each in spreads if comparisons}
-    runs, has_rounds = trials_before_the_first_look(plan), len(plan.rule.looks) > 1 or plan.tuning.widen > 0
-    if plan.file.objective is not None:
-        resolve(plan.file.objective)
-        return Estimate(
-            [ArmEstimate(arm.name, 0, runs, 0, 0) for arm in plan.arms], 0, forecasts, [], has_rounds
+    with tempfile.TemporaryDirectory() as empty:
+        objective = objective_of(plan)(
+            plan, epath.Path(empty), False, False, StudyProgress(plan, shown=False)
         )
-
-    from jaxgate.study.training_cost import TrainingCost  # needs JAX
-
-    cost = TrainingCost(plan)
-    needs = [cost.of_arm(arm) for arm in plan.arms]
+        warnings, needs = objective.check(), objective.measure()
+    runs = len(plan.arms[0].trials) * plan.tuning.seeds * plan.is_tuned + len(plan.file.seeds)
     arms = [
-        ArmEstimate(
-            arm.name, each.parameters, runs, (each.training + each.compilation).seconds, each.device_bytes
-        )
-        for arm, each in zip(plan.arms, needs, strict=True)
+        ArmEstimate(arm.name, size, runs, *cost)
+        for arm, (size, *cost) in zip(plan.arms, needs.arms, strict=True)
     ]
-    compiling_share = sum(each.compilation.seconds for each in needs) / sum(arm.seconds for arm in arms)
-    seconds = cost.seconds_in_all(needs)
+    has_rounds = len(plan.rule.looks) > 1 or plan.is_tuned
     return Estimate(
-        arms, cost.flops_per_second, forecasts, cost.warnings, has_rounds, seconds, compiling_share
+        arms, needs.flops_per_second, forecasts, warnings, has_rounds, needs.seconds, needs.compiling_share
     )

@@ -1,149 +1,169 @@
-"""Keeps a study's record: its protocol from before any result, its arms, and a log of each look."""
+"""Keeps the record of a study or of a judged table: its protocol from the start, its arms, and each look."""
 
+import platform
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import numpy as np
+import scipy
 from etils import epath
 
+from jaxgate import __version__
 from jaxgate._io.storage import (
     FORMAT,
     Damaged,
     find_files,
     json_text,
     refuse_to_overwrite,
+    timestamp,
     write_if_changed,
 )
+from jaxgate._types import Json
 from jaxgate.errors import InputError
-from jaxgate.report import judge_record, register_protocol, take_look
-from jaxgate.report.writing import PAPER_FILES
-from jaxgate.runs.studies import (
+from jaxgate.report.record import (
     STUDY_FILES,
     ArmRecord,
-    LoggedVerdict,
     Look,
+    Protocol,
     Registration,
     StudyRecord,
     is_study,
     read_study,
 )
-from jaxgate.study.plan import Plan, load_study
+from jaxgate.report.verdicts import Judged, judge
+from jaxgate.report.wording import differences_between, name_pair
+from jaxgate.report.writing import REPORT_FILES
+from jaxgate.study.plan import load_study
 
-_FILES_OF_OTHERS = ("run.json", "results.json", "report.html", "config.json", "arms", *PAPER_FILES)
 _RECORD_LOST = "the study's earlier record was lost"
+_SCORES_REPLACED = "trials were run again after a look, and gave another verdict"
 
 
-def _has_test_scores(folder: epath.Path) -> bool:
-    patterns = ("arms/*/final*/results.json", "arms/*/final*/records/[0-9]*.json")
-    return any(find_files(folder, pattern) for pattern in patterns)
+class Past(NamedTuple):
+    """What a folder holds already."""
+
+    record: StudyRecord | None = None  # if any copy of it is intact
+    binds: bool = False  # until a test score has existed, the protocol may change freely
+
+    @property
+    def first_protocol(self) -> Protocol | None:
+        """If it binds."""
+        if not self.binds or self.record is None:
+            return None
+        return next((entry["protocol"] for entry in self.record["registrations"]), self.record["protocol"])
 
 
-def read_earlier_record(folder: epath.Path, plan: Plan) -> StudyRecord | None:
-    """The record of the study that is already in the folder, if any copy of it is intact.
+def read_past(folder: epath.Path, scored_by: str) -> Past:
+    """Raises InputError if the folder holds something else."""
 
-    Raises:
-      InputError: if the folder holds something else.
-    """
-    has_trials = find_files(folder, "arms/*/final*/*.json") or find_files(folder, "arms/*/tuning/*/*.json")
+    def has(*patterns: str) -> bool:
+        return any(find_files(folder, f"arms/*/{pattern}") for pattern in patterns)
+
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; choose another --out")
+    has_trials, has_test_scores = (
+        has("final*/*.json", "tuning/*/*.json"),
+        has("final*/results.json", "final*/records/[0-9]*.json"),
+    )
     if not is_study(folder) and not has_trials:
-        refuse_to_overwrite(folder, _FILES_OF_OTHERS)
-        return None
+        refuse_to_overwrite(folder, ("run.json", "config.json", "arms", *REPORT_FILES))
+        return Past()
     try:
         record = read_study(folder)
     except Damaged:
         if not has_trials:
             raise
-        return None
-    if record["scored_by"] != plan.scored_by:
+        return Past(None, has_test_scores)
+    if record["scored_by"] != scored_by:
         raise InputError(f"{folder} holds a study of another kind; choose another --out")
-    return record
-
-
-def _register_format_1(folder: epath.Path, record: StudyRecord) -> None:
-    """Format 1 kept no protocol. Its config was the protocol, and its verdicts were the one look."""
-    record["format"] = FORMAT
-    record["protocol"] = load_study(record["config"]).protocol
-    looks = []
-    if record["complete"]:
-        looks.append(Look(date=None, seeds=len(record["seeds"]), verdicts=judge_record(folder, record)))
-    record["registrations"] = [Registration(date=None, protocol=record["protocol"], looks=looks)]
-
-
-def _registrations_that_bind(folder: epath.Path, earlier: StudyRecord | None) -> list[Registration]:
-    """The earlier protocols that count. Until a test score has existed, the protocol may change freely."""
-    if earlier is None:
-        return []
-    has_looked = any(registration["looks"] for registration in earlier["registrations"])
-    if not has_looked and not _has_test_scores(folder):
-        return []
-    if not earlier["registrations"]:
-        _register_format_1(folder, earlier)
-    return earlier["registrations"]
-
-
-def _doubts_so_far(folder: epath.Path, earlier: StudyRecord | None) -> list[str]:
-    if earlier is not None:
-        return list(earlier.get("doubts", []))
-    return [_RECORD_LOST] if _has_test_scores(folder) else []
+    return Past(
+        record,
+        has_test_scores or bool(record["arms"]) or any(each["looks"] for each in record["registrations"]),
+    )
 
 
 class Logbook:
-    """The writer of study.json. Making one records the protocol. The caller holds the folder's lock.
+    """Builds study.json. Making one registers the protocol.
 
     Args:
-      folder: the study's folder.
-      plan: the study.
-      warnings: about its settings, for the report.
+      past: what the folder holds.
+      protocol: the one that is now in force.
+      before_scores: whether no test score could have been seen when it was chosen.
+      **fields: the record's name, description, scored_by, command, config and warnings, and any others.
     """
 
-    def __init__(self, folder: epath.Path, plan: Plan, warnings: list[str]) -> None:
-        self._folder = folder
-        self._earlier = read_earlier_record(folder, plan)
-        self._arm_order = [arm.name for arm in plan.arms]
-        self.record = StudyRecord(
-            format=FORMAT,
-            name=plan.name,
-            description=plan.file.description,
-            scored_by=plan.scored_by,
-            seeds=list(plan.file.seeds),
-            margin=plan.file.margin,
-            target_accuracy=plan.file.target_accuracy,
-            tuning_seeds=list(plan.tuning_seeds),
-            command=plan.command,
-            config=plan.document,
-            arms=[],
-            complete=False,
-            protocol=plan.protocol,
-            registrations=_registrations_that_bind(folder, self._earlier),
-            warnings=list(warnings),
-            doubts=_doubts_so_far(folder, self._earlier),
-        )
-        register_protocol(self.record)
-        self._store()
+    def __init__(self, past: Past, protocol: Protocol, before_scores: bool, **fields: Json) -> None:
+        self._earlier = earlier = past.record
+        blank = {"format": FORMAT, "seeds": [], "margin": protocol["margin"], "target_accuracy": None}
+        blank |= {
+            "tuning_seeds": [],
+            "arms": [],
+            "complete": False,
+            "protocol": protocol,
+            "registrations": [],
+        }
+        self.record = record = cast(StudyRecord, fields | blank | fields)
+        record["doubts"] = list(earlier.get("doubts", [])) if earlier else [_RECORD_LOST] * past.binds
+        record["failures"] = earlier.get("failures", {}) if earlier else {}
+        if earlier and past.binds:
+            record["registrations"] = list(earlier["registrations"]) or [_as_first_run(earlier)]
+        registrations = record["registrations"]
+        if not registrations or differences_between(registrations[-1]["protocol"], protocol):
+            versions = {"python": platform.python_version(), "jaxgate": __version__}
+            versions |= {"numpy": np.__version__, "scipy": scipy.__version__}
+            registrations.append(
+                Registration(
+                    date=timestamp(),
+                    protocol=protocol,
+                    looks=[],
+                    before_scores=before_scores,
+                    versions=versions,
+                )
+            )
 
     def note_arms(self, arms: list[ArmRecord]) -> None:
-        """Records that these arms have scores for more seeds."""
-        by_name = {arm["name"]: arm for arm in (*self.record["arms"], *arms)}
-        self.record["arms"] = [by_name[name] for name in self._arm_order if name in by_name]
-        most_seeds = max(arm["seeds_run"] for arm in self.record["arms"])
-        self.record["seeds"] = self.record["protocol"]["seeds"][:most_seeds]
-        self._store()
+        """Takes every arm that has scores."""
+        self.record["arms"] = arms
+        self.record["seeds"] = self.record["protocol"]["seeds"][: max(arm["seeds_run"] for arm in arms)]
 
-    def look(self, seeds: int) -> list[LoggedVerdict]:
-        """Judges the first `seeds` seeds, and logs that. A resumed study does not log a look again."""
-        verdicts = take_look(self._folder, self.record, seeds)
-        self._store()
-        return verdicts
+    def log_look(self, judged: list[Judged]) -> None:
+        """A look is logged once. If it later gives another verdict, the result is exploratory."""
+        verdicts, looks = [each.logged() for each in judged], self.record["registrations"][-1]["looks"]
 
-    def finish(self, warnings: list[str]) -> None:
-        """Marks the study as complete, with any further warnings for the report."""
-        self.record["warnings"] += warnings
-        self.record["complete"] = True
-        self._store()
+        def by_pair(rows: Json, key: str) -> dict[str, Json]:
+            return {name_pair(row): row[key] for row in rows}
 
-    def _store(self) -> None:
+        logged = next(
+            (each for each in looks if by_pair(each["verdicts"], "seeds") == by_pair(verdicts, "seeds")), None
+        )
+        if logged is None:
+            looks.append(Look(date=timestamp(), seeds=len(self.record["seeds"]), verdicts=verdicts))
+            return
+        # Where there is no interval, an earlier release may have judged the same scores otherwise.
+        by_one_rule = "defaults" not in self.record["protocol"] or all(
+            row["low"] is not None for row in verdicts
+        )
+        if by_one_rule and by_pair(logged["verdicts"], "verdict") != by_pair(verdicts, "verdict"):
+            self.record["doubts"] = list(dict.fromkeys([*self.record["doubts"], _SCORES_REPLACED]))
+
+    def store(self, folder: epath.Path, final: bool = False) -> None:
+        """Until `final`, a finished study's record stands, and only its log grows."""
         record = self.record
-        if self._earlier is not None and self._earlier["complete"] and not record["complete"]:
-            # While a finished study is being extended, its record stands. Only the log grows.
-            record = self._earlier.copy()
-            record["registrations"] = self.record["registrations"]
-            record["doubts"] = self.record["doubts"]
+        if self._earlier is not None and self._earlier["complete"] and not final:
+            growing: Json = {
+                key: cast(Json, record)[key] for key in ("format", "registrations", "doubts", "failures")
+            }
+            record = self._earlier | growing
+        text = json_text(record)
         for name in STUDY_FILES:
-            write_if_changed(self._folder / name, json_text(record))
-        write_if_changed(self._folder / "config.json", json_text(record["config"]))
+            write_if_changed(folder / name, text)
+        if record["config"]:
+            write_if_changed(folder / "config.json", json_text(record["config"]))
+
+
+def _as_first_run(record: StudyRecord) -> Registration:
+    """For a record with no log: its config was its protocol, and its verdicts were the one look."""
+    protocol = replace(load_study(record["config"]), first_protocol=record["protocol"]).protocol
+    verdicts = [each.logged() for each in judge(record)] if record["complete"] else []
+    looks = [Look(date=None, seeds=len(record["seeds"]), verdicts=verdicts)]
+    return Registration(date=None, protocol=protocol, looks=looks * record["complete"], before_scores=True)

@@ -1,102 +1,155 @@
-"""What a study needs from whatever scores its arms: the built-in trainer, or a function of the user's."""
+"""What a study needs from whatever scores its arms: a function, a command, or the built-in trainer."""
 
+import random
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeVar
 
+from etils import epath
+
+from jaxgate._io.locking import sole_writer
 from jaxgate._io.storage import digest, file_name
-from jaxgate.runs.studies import SeedScores, TuningTrial
-from jaxgate.study.arms import Arm
-from jaxgate.study.engines import Job
+from jaxgate._types import Json
+from jaxgate.config.references import resolve
+from jaxgate.report.record import Setup, TrialResult
 from jaxgate.study.grids import Point, describe
-from jaxgate.study.plan import Plan
+from jaxgate.study.jobs import Job
+from jaxgate.study.plan import Arm, Plan
+from jaxgate.study.progress import StudyProgress
 
 Split = Literal["validation", "test"]
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Task:
-    """Some seeds of one arm, at one point of its grid. Each of those seeds is a *trial*.
-
-    Attributes:
-      arm: the arm.
-      values: the point.
-      seeds: the seeds.
-      split: what the trials are scored on: "validation" in tuning, and then "test".
-    """
+class Batch:
+    """Some seeds of one arm at one point, scored on one split. Each of those seeds is a *trial*."""
 
     arm: Arm
     values: Point
     seeds: tuple[int, ...]
     split: Split
 
-    @property
+    @cached_property
     def run(self) -> str:
         """The folder of its records, relative to the study's."""
         home, point = f"arms/{file_name(self.arm.name)}", digest(self.values)[:8]
         if self.split == "validation":
             return f"{home}/tuning/{point}"
-        # A wider grid may choose other values, and those must not displace the earlier run.
         return f"{home}/final-{point}" if self.values else f"{home}/final"
 
-    @property
-    def label(self) -> str:
-        """Such as "iebn: tuning learning_rate=0.1"."""
-        stage = ": tuning" if self.split == "validation" else ""
-        return f"{self.arm.name}{stage}{describe(self.values)}"
+    def label(self, seeds: Sequence[int]) -> str:
+        """Such as "iebn: tuning learning_rate=0.1, seed 3"."""
+        stage = ": tuning" * (self.split == "validation")
+        more = f" to {seeds[-1]}" * (len(seeds) > 1)
+        return f"{self.arm.name}{stage}{describe(self.values)}, seed {seeds[0]}{more}"
 
 
-def first_tasks(plan: Plan) -> Iterator[Task]:
-    """The tasks that the study may start with: each point's tuning, and its first round should it win."""
-    for arm in plan.arms:
-        for values in arm.trials:
-            if plan.is_tuned:
-                yield Task(arm, values, plan.tuning_seeds, "validation")
-            yield Task(arm, values, plan.file.seeds, "test")
+class Place(NamedTuple):
+    """Where the jobs run. See `open_engine`."""
+
+    executor: str | Executor
+    workers: int | None
+    alone_here: bool = False
 
 
-def same_arms(arms: Sequence[Arm], identity: Callable[[Arm], str]) -> Iterator[str]:
-    """A warning for each arm that comes to the same thing as an earlier one, at the same point of a sweep."""
-    first_with: dict[tuple[str, str], str] = {}
-    for arm in arms:
-        first = first_with.setdefault((arm.swept, identity(arm)), arm.name)
-        if first != arm.name:
-            yield f"The arms {first!r} and {arm.name!r} are the same: no setting that has an effect differs."
+class Needs(NamedTuple):
+    """What a dry run measured: by arm, its parameters, seconds and bytes on a device; and of the whole."""
+
+    arms: list[tuple[int, float, float]]
+    flops_per_second: float = 0.0
+    seconds: float = 0.0
+    compiling_share: float = 0.0
 
 
-class TrialJob(Job, Protocol):
-    """A job that runs some of a task's trials."""
+def in_blocks(batches: Sequence[Batch]) -> Iterator[tuple[Batch, int]]:
+    """One seed of every batch, in a shuffled order, before the next. So drift reaches all arms."""
+    for place in range(max((len(batch.seeds) for batch in batches), default=0)):
+        block = [(batch, batch.seeds[place]) for batch in batches if place < len(batch.seeds)]
+        random.Random(block[0][1]).shuffle(block)
+        yield from block
 
-    @property
-    def trials(self) -> int:
-        """How many."""
 
+class Objective(ABC):
+    """Runs trials, keeps their results in the study's folder, and reads them back.
 
-class Objective(Protocol):
-    """Runs trials, keeps their results in the study's folder, and reads them back."""
+    Args:
+      plan: the study.
+      folder: its folder.
+      keeps: False if the folder is about to be thrown away.
+      accept_code_change: whether to go on although what scores the arms has changed.
+      progress: the display.
+    """
 
+    may_drift = True  # False where jaxgate knows all that a score depends on, so that jobs need no blocks
+
+    def __init__(
+        self, plan: Plan, folder: epath.Path, keeps: bool, accept_code_change: bool, progress: StudyProgress
+    ) -> None:
+        self.plan, self.folder, self.keeps = plan, folder, keeps
+        self.accept_code_change, self.progress = accept_code_change, progress
+
+    @abstractmethod
     def check(self) -> list[str]:
         """Refuses whatever would fail later, and changes no file. Returns warnings about the settings."""
 
+    @abstractmethod
+    def place(self) -> Place:
+        """Where its jobs should run, once it has been checked."""
+
+    @abstractmethod
+    def jobs(self, batch: Batch) -> dict[tuple[int, ...], Job]:
+        """By their seeds, the jobs for those of the trials that have no result yet."""
+
+    @abstractmethod
+    def results(self, batch: Batch, returned: dict[int, Json]) -> list[TrialResult]:
+        """Of trials that have ended. `returned` has, by seed, what their jobs have just returned."""
+
+    @abstractmethod
+    def setup(self, batch: Batch) -> Setup:
+        """How an arm's test scores were made."""
+
     def allows(self, arm: Arm, values: Point) -> bool:
         """Whether a point that widening proposes is a valid setting."""
+        return True
+
+    def measure(self) -> Needs:
+        """What the study takes up to its first look, as far as that can be known without running it."""
+        return Needs([(0, 0, 0)] * len(self.plan.arms))
 
     def holding_the_folder(self) -> AbstractContextManager[None]:
         """Keeps other studies out of the folder."""
+        return sole_writer(self.folder)
 
-    def on_primary(self, action: Callable[[], Result]) -> Result:
+    @staticmethod
+    def on_primary(action: Callable[[], Result]) -> Result:
         """Where several processes train together, runs `action` in one and gives all its JSON result."""
+        return action()
 
-    def jobs(self, task: Task) -> list[TrialJob]:
-        """The jobs for those of the task's trials that have no result yet."""
+    def first_batches(self) -> Iterator[Batch]:
+        """Those that the study may start with: each point's tuning, and its first round should it win."""
+        for arm in self.plan.arms:
+            for values in arm.trials:
+                if self.plan.is_tuned:
+                    yield Batch(arm, values, self.plan.tuning_seeds[: self.plan.tuning.seeds], "validation")
+                yield Batch(arm, values, self.plan.file.seeds, "test")
 
-    def tuning_result(self, task: Task) -> TuningTrial:
-        """The mean validation score of a task whose jobs have ended."""
+    def same_arms(self, identity: Callable[[Arm], str]) -> Iterator[str]:
+        """A warning for each arm that comes to the same thing as an earlier one of its sweep and task."""
+        first_with: dict[tuple[str, str], str] = {}
+        for arm in self.plan.arms:
+            first = first_with.setdefault((arm.swept + describe(arm.task), identity(arm)), arm.name)
+            if first != arm.name:
+                yield (
+                    f"The arms {first!r} and {arm.name!r} are the same: no setting that has an effect "
+                    "differs."
+                )
 
-    def test_scores(self, task: Task) -> list[SeedScores] | None:
-        """The scores of a task whose jobs have ended, or None if the report reads them from its run."""
 
-    def finish(self) -> list[str]:
-        """Tidies up once every trial has ended. Returns further warnings for the report."""
+def objective_of(plan: Plan) -> type[Objective]:
+    """The class that scores a plan."""
+    return resolve(plan.kind.objective)  # type: ignore[return-value]

@@ -10,34 +10,25 @@ from rich.live import Live
 from rich.text import Text
 
 from jaxgate._io.console import errors
-from jaxgate.report import Units
-from jaxgate.runs.shapes import Epoch
-from jaxgate.runs.studies import Direction, LoggedVerdict
+from jaxgate.report.metrics import Units
+from jaxgate.report.verdicts import Judged
+from jaxgate.report.wording import better_way, on_task
+from jaxgate.study.plan import Plan
 
 _SECONDS_BETWEEN_LINES = 10
 _SECONDS_BETWEEN_REDRAWS = 0.5
 
 
 class StudyProgress:
-    """Redrawn in place on a terminal and in a notebook, and written as plain lines anywhere else.
+    """Redrawn in place on a terminal and in a notebook, and written as plain lines anywhere else."""
 
-    Args:
-      name: the study's.
-      units: how its metric is written.
-      direction: whether more of it is better.
-      shown: False keeps it silent.
-    """
-
-    def __init__(self, name: str, units: Units, direction: Direction, shown: bool) -> None:
-        self._name = name
-        self._units = units
-        self._goal = f"{'higher' if direction == 'maximize' else 'lower'} {units.name} is better"
-        self._shown = shown
+    def __init__(self, plan: Plan, shown: bool) -> None:
+        self._name, self._metric, self._rule, self._shown = plan.name, plan.file.metric, plan.rule, shown
         self._stage = "checking the arms"
-        self._verdicts: list[LoggedVerdict] = []
+        self._verdicts: list[Judged] = []
         self._done = 0  # trials, with those that an earlier command finished
-        self._left = 0
-        self._may_end_early = False
+        self._left = 0  # to the study's end, should no comparison settle on the way
+        self._later = 0  # those of them that belong to later stages
         self._said: set[str] = set()
         self._run_here = 0.0  # trials that this command has run
         self._under_way = 0.0  # the part of the present run that is done, in trials
@@ -63,15 +54,15 @@ class StudyProgress:
         if self._live is not None:
             self._live.stop()
 
-    def begin(self, stage: str, trials_left: int, may_end_early: bool) -> None:
-        """Starts a stage. `trials_left` counts to the study's end, should no comparison settle on the way."""
-        self._stage, self._left, self._may_end_early = stage, trials_left, may_end_early
+    def begin(self, stage: str, later: int) -> None:
+        """Starts a stage, after which up to `later` trials remain."""
+        self._stage, self._later = stage, later
 
-    def skip(self, trials: int, more_to_run: bool) -> None:
-        """Counts the stage's trials that were finished before this command began."""
-        self._done += trials
-        self._left -= trials
-        if more_to_run:
+    def plan(self, trials: int, to_run: int) -> None:
+        """Counts trials that are wanted now. An earlier command has finished all but `to_run` of them."""
+        self._done += trials - to_run
+        self._left = self._later + to_run
+        if to_run:
             self._started = self._started or time.monotonic()
             self._show(now=True)
 
@@ -95,16 +86,18 @@ class StudyProgress:
         self._under_way, self._pace = trials_done, seconds_per_trial
         self._show()
 
-    def looked(self, verdicts: list[LoggedVerdict], trials_left: int) -> None:
+    def looked(self, verdicts: list[Judged], later: int) -> None:
         """Shows the comparisons as they stand after a look."""
-        self._verdicts, self._left = verdicts, trials_left
+        self._verdicts, self._left = verdicts, later
         self._show(now=True, with_verdicts=True)
 
     def _headline(self) -> str:
         if not self._done and not self._left:
             return f"{self._name}: {self._stage}"
-        at_most = "at most " if self._may_end_early and self._left else ""
-        line = f"{self._name}: {self._stage}. {self._done} trials done, {at_most}{self._left} left"
+        line = (
+            f"{self._name}: {self._stage}. {self._done} trials done, "
+            f"{'about ' * bool(self._left)}{self._left} left"
+        )
         seconds_per_trial = self._seconds_per_trial()
         if seconds_per_trial is not None and self._left:
             seconds = seconds_per_trial * (self._left - self._under_way)
@@ -117,9 +110,16 @@ class StudyProgress:
             return self._pace
         return (time.monotonic() - self._started) / (self._run_here + self._under_way)
 
-    def _describe(self, row: LoggedVerdict) -> str:
-        line = f"  {row['candidate']} against {row['reference']}: {row['verdict']} after {row['seeds']} seeds"
-        return line if row["low"] is None else f"{line} ({self._units.interval(row['low'], row['high'])})"
+    def _describe(self, judged: Judged) -> str:
+        pair, outcome = judged.pair, judged.outcome
+        line = (
+            f"  {pair['candidate']} against {pair['reference']}{on_task(pair)}: {outcome.word} after "
+            f"{outcome.seeds} seeds"
+        )
+        if outcome.low is None or outcome.high is None:
+            return line
+        units = Units.for_metric(self._metric, shares=False, resolution=(outcome.high - outcome.low) or 1)
+        return f"{line} ({units.interval(outcome.low, outcome.high)})"
 
     def _show(self, now: bool = False, with_verdicts: bool = False) -> None:
         in_place = self._live is not None or self._notebook_cell is not None
@@ -129,7 +129,7 @@ class StudyProgress:
         self._last_shown = time.monotonic()
         lines = [self._headline()]
         if self._verdicts and (in_place or with_verdicts):
-            lines.append(f"  ({self._goal})")
+            lines.append(f"  ({better_way(self._rule.direction)} {self._metric} is better)")
             lines += map(self._describe, self._verdicts)
         text = "\n".join(lines)
         if self._notebook_cell is not None:
@@ -138,28 +138,3 @@ class StudyProgress:
             self._live.update(Text(text), refresh=True)
         else:
             errors.print(text)
-
-
-class RunWatcher:
-    """Tells a study's display how far a run in this process has come.
-
-    Args:
-      progress: the display.
-      trials: the seeds that the run has to train.
-      steps_per_trial: the steps of each.
-    """
-
-    def __init__(self, progress: StudyProgress, trials: int, steps_per_trial: int) -> None:
-        self._progress = progress
-        self._trials = trials
-        self._steps_per_trial = steps_per_trial
-
-    def laid_out(self, description: str) -> None:
-        self._progress.say_once(description)
-
-    def stepped(self, steps_left: int, seconds_per_step: float) -> None:
-        trials_done = self._trials - steps_left / self._steps_per_trial
-        self._progress.note_part(trials_done, seconds_per_trial=seconds_per_step * self._steps_per_trial)
-
-    def epoch_done(self, epoch: Epoch) -> None:
-        """The study's display shows no epochs."""

@@ -1,14 +1,74 @@
 """The keys of a study file that are about the study, and not settings of its arms."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from jaxgate.config import MAX_SEEDS, Count, Fraction, Integer, OptionalCount, Positive, Section, Seeds
-from jaxgate.config.tables import Table
+from jaxgate.config import (
+    MAX_SEEDS,
+    Count,
+    Fraction,
+    Integer,
+    Number,
+    OptionalCount,
+    Positive,
+    Section,
+    Seeds,
+)
+from jaxgate.config.tables import Table, flatten
 from jaxgate.config.values import Options, PartName
 
-MAX_RUNS = 10_000
+MAX_RUNS = 10_000  # points, over all the arms
+MAX_ARMS = 2_000  # with their repeats for a sweep and for tasks
+
+
+class RangeFile(Section):
+    """The values that one tuned key may take."""
+
+    low: Number
+    """The lowest."""
+
+    high: Number
+    """The highest."""
+
+    log: bool = False
+    """Whether the points are spread evenly on a log scale."""
+
+    integer: bool = False
+    """Whether the points are rounded to whole numbers."""
+
+    @model_validator(mode="after")
+    def _check_ends(self) -> Self:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError("low must be below high, and on a log scale above 0")
+        return self
+
+
+def _by_dotted_key(ranges: object) -> object:
+    if not isinstance(ranges, dict):
+        return ranges
+    grouped: dict[str, Table] = {}
+    for key, value in flatten(ranges).items():
+        setting, _, field = key.rpartition(".")
+        if not setting:
+            raise ValueError(f"write a range as {key} = {{low = 0.001, high = 1, log = true}}")
+        grouped.setdefault(setting, {})[field] = value
+    return grouped
+
+
+Ranges = Annotated[dict[str, RangeFile] | None, BeforeValidator(_by_dotted_key)]
+
+
+class TrialFile(Section):
+    """Limits on each trial."""
+
+    timeout: Positive | None = None
+    """The seconds after which an objective's trial is ended, with all that it has started. It then counts as
+    failed."""
+
+    watch: list[str] = Field(default_factory=list)
+    """Patterns of files, such as `"src/**/*.py"`, whose change stops the study. An objective's own modules,
+    and the files that a command names, are always watched."""
 
 
 class TuningFile(Section):
@@ -18,15 +78,23 @@ class TuningFile(Section):
     """Lists of values by dotted key, for every arm that has no grid of its own. Each combination is a
     point."""
 
-    seeds: Annotated[Count, Field(le=100)] = 1
-    """The seeds that each point is scored on."""
+    range: Ranges = None
+    """By dotted key, a range such as `{low = 1e-4, high = 1, log = true}`. It needs `trials`."""
+
+    seeds: Annotated[Count, Field(le=100)] = 2
+    """The seeds that every point is scored on."""
+
+    race: Annotated[Integer, Field(ge=0, le=100)] = 2
+    """The further seeds for each point that may still be its arm's best. With 0 there is no race, and the
+    verdicts do not cover the luck of tuning."""
 
     trials: OptionalCount = None
-    """The points that each arm tries, drawn at random from its grid. If unset, it tries them all, and all
-    grids must be of one size."""
+    """The points that each arm tries: spread evenly over its ranges, or else drawn at random from its grid.
+    If unset, it tries the whole grid, and all grids must be of one size."""
 
-    widen: Annotated[Integer, Field(ge=0, le=20)] = 0
-    """How many times a grid may grow past an edge that wins, up to 20."""
+    widen: Annotated[Integer, Field(ge=0, le=20)] | None = None
+    """How many times a grid may grow past an edge that wins, up to 20. If unset, a list with a real number in
+    it may grow 4 times, and one of whole numbers stays as it is."""
 
 
 class ArmFile(Section):
@@ -45,6 +113,9 @@ class ArmFile(Section):
     grid: Table | None = None
     """The arm's own tuning grid."""
 
+    range: Ranges = None
+    """The arm's own tuning ranges."""
+
 
 class StudyFile(Section):
     """A study's own keys. Any other key of its file is a setting that all its arms share."""
@@ -55,15 +126,16 @@ class StudyFile(Section):
     description: str = ""
     """A line about the study, for the report."""
 
-    objective: PartName | None = None
-    """Your own function, which trains once and returns a score. If unset, the built-in trainer runs."""
+    objective: Annotated[list[str], Field(min_length=1)] | PartName | None = None
+    """What trains once and gives a score: a command as a list of words, or your own function. If unset, the
+    built-in trainer runs."""
 
     metric: Annotated[str, Field(min_length=1)] = "accuracy"
     """The score that is compared. The trainer has `accuracy`, `loss`, `top5_accuracy` and
     `balanced_accuracy`."""
 
     direction: Literal["maximize", "minimize"] | None = None
-    """Whether a higher or a lower score is better. It is needed for any metric but those four."""
+    """Whether a higher or a lower score is better. It is needed unless the metric's name is well known."""
 
     seeds: Seeds = tuple(range(5))
     """The first round's seeds, as a count or a list. Each later round has as many, and takes the next numbers
@@ -73,8 +145,15 @@ class StudyFile(Section):
     """The most seeds that an arm runs. It stops sooner once all its comparisons are settled. If unset, there
     is one round."""
 
-    margin: Positive = 0.005
-    """The largest difference that does not matter, in the metric's units."""
+    margin: Positive | None = None
+    """The largest difference that does not matter, in the metric's units. If unset, it is 0.005 for an
+    accuracy between 0 and 1, and with any other metric nothing is equivalent."""
+
+    guards: Annotated[dict[str, Number], BeforeValidator(lambda table: flatten(table or {}))] = Field(
+        default_factory=dict
+    )
+    """By metric, how far a candidate may raise it, such as `latency_ms = 2`, or lower it, as in
+    `recall = -0.01`."""
 
     target_accuracy: Fraction | None = None
     """The report says how long each arm took to reach this validation accuracy. If unset, it is 90% of the
@@ -87,13 +166,19 @@ class StudyFile(Section):
     """Lists of values by dotted key, such as batch sizes. Every arm is repeated for each combination of them,
     and arms are compared only within one."""
 
+    tasks: Table | None = None
+    """As `sweep`, and each comparison also gets one verdict over all the combinations."""
+
+    trial: TrialFile = TrialFile()
+    """Limits on each trial."""
+
     only: list[str] | None = None
     """The arms to run. If unset, all of them run."""
 
     workers: Annotated[Count, Field(le=1024)] | Literal["auto"] | None = None
-    """How many trials run, or wait in a queue, at once. If unset, it is 1 for `local` and 100 for `slurm`.
-    `"auto"` starts one for each core, but no more than there are arms, and only one on a machine with an
-    accelerator."""
+    """How many trials run, or wait in a queue, at once. `"auto"` starts a worker for each core, or for
+    each GPU. If unset, it is 100 for `slurm`, `"auto"` for the built-in trainer with no part of your own, and
+    otherwise 1."""
 
     executor: Literal["local", "slurm"] = "local"
     """Where trials run. From Python it may also be any `concurrent.futures.Executor`."""

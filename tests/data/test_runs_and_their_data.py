@@ -9,11 +9,9 @@ import tifffile
 from PIL import Image
 
 from jaxgate.cli import main
-from jaxgate.study import load_study
-from jaxgate.study.trainer_objective import TrainerObjective
 from jaxgate.training import open_run
 from tests.data.reading import with_classes, write_tree
-from tests.helpers import write_config
+from tests.helpers import checked, write_config
 
 SETTINGS = {
     "train": {"epochs": 1, "batch_size": 8, "fast_paths": False},
@@ -106,8 +104,7 @@ def test_a_study_describes_its_data_once(tmp_path, caplog):
     write_tree(tmp_path / "photos", with_classes({"seg_train": 12, "seg_test": 4, "extra": 1}))
     arms = {"a": {}, "b": {"data": {"flip": True}}, "c": {"data": {"std": [0.5]}}}
     base = write_config(tmp_path / "base.json", SETTINGS)
-    plan = load_study({"base": str(base), "arms": arms}, {"data.source": str(tmp_path / "photos")})
     with caplog.at_level("INFO", "jaxgate"):
-        warnings = TrainerObjective(plan, tmp_path / "study").check()
+        warnings = checked({"base": str(base), "arms": arms, "data.source": str(tmp_path / "photos")})
     assert caplog.text.count("Data: ") == caplog.text.count("Taking the folder seg_test") == 1
     assert sum("not using the folder extra" in warning for warning in warnings) == 1

@@ -19,9 +19,18 @@ def make_record(scores, looks=None, metric="rmse", direction="minimize", margin=
     """A study of an objective, in which every other arm faces the first."""
     baseline, *candidates = scores
     looks = looks or [len(scores[baseline])]
-    pairs = [{"candidate": name, "reference": baseline, "kind": "baseline"} for name in candidates]
+    pairs = [
+        {"candidate": name, "reference": baseline, "kind": "baseline", "task": None} for name in candidates
+    ]
     protocol = {"metric": metric, "direction": direction, "margin": margin, "seeds": list(range(looks[-1]))}
-    protocol |= {"looks": looks, "comparisons": pairs, "tuning": {}}
+    protocol |= {
+        "looks": looks,
+        "comparisons": pairs,
+        "tuning": {},
+        "guards": {},
+        "paired": True,
+        "step_down": True,
+    }
     arms = [
         {
             "name": name,
@@ -30,6 +39,8 @@ def make_record(scores, looks=None, metric="rmse", direction="minimize", margin=
             "run": f"arms/{name}",
             "trials": [],
             "chosen": {},
+            "rivals": [],
+            "setup": {},
             "seeds_run": len(values),
             "scores": [{"seed": seed, "metrics": {metric: value}} for seed, value in enumerate(values)],
         }
@@ -49,7 +60,9 @@ def make_record(scores, looks=None, metric="rmse", direction="minimize", margin=
         "arms": arms,
         "complete": True,
         "protocol": protocol,
-        "registrations": [{"date": "2030-01-02T03:04:05+00:00", "protocol": protocol, "looks": []}],
+        "registrations": [
+            {"date": "2030-01-02T03:04:05+00:00", "protocol": protocol, "looks": [], "before_scores": True}
+        ],
         "warnings": [],
     } | fields
 

@@ -7,11 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from jaxgate._io.storage import write_checked
 from jaxgate.report import write_report
-from tests.report.studies import make_record, noisy, report
-
-SCORES = {"old": noisy(2.0, 8), "new": noisy(1.5, 4, seed=1)}
+from jaxgate.study import run_study
+from tests.study.objectives import STUDY
 
 
 def methods_of(folder):
@@ -41,7 +39,7 @@ def test_a_stored_study_of_the_trainer(tmp_path, version):
     assert f"{run['inputs']['train']['examples']:,} training" in text
     assert f"Epochs: `{run['config']['train']['epochs']}`" in text
     assert f"jax {run['environments'][0]['versions']['jax']}" in text and "1 x `cpu`" in text
-    assert "`model.norm` = `iebn` (Liang et al., 2020)" in text and "Normalisation:" not in text
+    assert "`iebn` is a candidate. Normalisation: `iebn` (Liang et al., 2020)" in text
     assert ("do not say when the protocol was fixed" in text) == (version == 1)
     assert "mesh" not in text and "Deterministic" not in text
 
@@ -55,25 +53,25 @@ def test_layouts_and_an_optimizer_of_ones_own(tmp_path):
         edit(path, lambda run: run["config"]["train"].update(matmul_precision="highest", deterministic=True))
         edit(path, lambda run: run["config"]["optimizer"].update(name="optax:lion"))
     text = methods_of(tmp_path)
-    assert 'For `bn`: 8 x `Example 9` (gpu), in 2 processes, with the mesh `{"seed": 4, "data": 2}`' in text
-    assert "For `iebn`: 1 x `cpu`." in text
-    assert "matrix products: `highest`" in text and "Deterministic operations" in text
+    assert re.search(
+        '`bn` is .*8 x `Example 9`, in 2 processes, with the mesh `{"seed": 4, "data": 2}`', text
+    )
+    assert re.search("`iebn` is .*1 x `cpu`", text)
+    assert "`train.matmul_precision` = `highest`" in text and "`train.deterministic` = `true`" in text
     assert "Optimizer: `optax:lion`" in text and "Momentum" not in text  # Lion does not read that key
 
 
 def test_an_objective(tmp_path):
-    record = make_record(SCORES, [4, 8], config={"objective": "mine:fit"})
-    for arm, width in zip(record["arms"], (4, 8), strict=True):
-        arm["trials"] = [{"values": {"rate": rate}, "score": 1.0, "diverged": 0} for rate in (1, 2, 3)]
-        arm["chosen"] = {"rate": 2}
-        settings = {"width": width, "rate": 2, "optimizer.name": "adam"}
-        write_checked(tmp_path / arm["run"] / "calls.json", {"settings": settings})
-    report(tmp_path, record)
-    text = methods_of(tmp_path)
-    assert "`new` is a candidate, with `width` = `8`." in text
-    assert "the function `mine:fit`. Every arm gave it `optimizer.name` = `adam`." in text
-    assert "6 tuning trials in all" in text and "tried 3 points (`rate` = `1`, `2`, `3`)" in text
-    assert "looks after 4, 8 seeds" in text and "better after 4 seeds" in text
+    results = run_study(STUDY | {"optimizer.name": "adam"}, tmp_path)
+    text, good = methods_of(tmp_path), results["comparisons"][0]
+    assert "`good` is a candidate. `gain` = `0.1`." in text
+    assert "the function `tests.study.objectives:bowl`.\n- `optimizer.name` = `adam`." in text
+    assert "30 tuning trials in all" in text and "tried 5 points (`rate` = `0.0001`, `0.001`," in text
+    assert "looks after 4, 8, 12" in text and "the luck of tuning" in text
+    assert (
+        f"better after 8 seeds. The difference was {good['mean']:+.4f} (interval: {good['low']:+.4f} to"
+        in text
+    )
     assert not re.search("## Hardware|## Data|JAX|Holm|Kingma", text)
 
 
@@ -83,8 +81,8 @@ def test_scores_from_a_file(tmp_path, cli):
     command = ["judge", tmp_path / "scores.csv", "--baseline", "a", "--out", tmp_path / "out", "--margin"]
     cli(*command, "0.1")
     text = methods_of(tmp_path / "out")
-    assert r"\<b\>\`c\` against `a`" in text and "Holm's correction over 1 comparison " in text
+    assert r"\<b\>\`c\` against `a`" in text and "at 5% over 1 comparison." in text
     assert "do not show whether it was chosen before" in text and "scipy " in text
-    assert not re.search("## Tuning|## Hardware|JAX|test reward|exploratory", text)
+    assert not re.search("## Hardware|JAX|test reward|exploratory", text)
     cli(*command, "0.2")
     assert "This result is exploratory" in methods_of(tmp_path / "out")

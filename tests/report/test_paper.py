@@ -9,9 +9,8 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from jaxgate.report import analyse_record, canvas, plots
-from jaxgate.report.latex import to_latex
-from jaxgate.report.markup import Table
-from jaxgate.report.panels import Point, draw_panels
+from jaxgate.report.canvas import Point, draw_panels
+from jaxgate.report.markup import Table, to_latex
 from tests.report.studies import make_record, noisy, report
 
 LOOKS = [4, 8, 12]

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from jaxgate import InputError
-from jaxgate.stats import StoppingRule, compare, counted_scores, forecast_seeds, judge
+from jaxgate.stats import Rival, StoppingRule, compare, counted_scores, forecast_seeds, judge
+from jaxgate.stats.race import doubts
 
 PAIR = [("new", "old")]
 RULE = StoppingRule(seeds=6, max_seeds=30, margin=0.002)
@@ -54,7 +55,7 @@ def test_looks():
 
 def test_each_interval_uses_the_t_quantile_with_the_bounds_tail():
     scores = two_arms(0.0)
-    (outcome,) = RULE.judge(scores, PAIR)
+    (outcome,) = StoppingRule(6, 30, margin=None).judge(scores, PAIR)
     assert [interval.seeds for interval in outcome.intervals] == list(range(6, outcome.seeds + 1, 6))
     for interval, bound in zip(outcome.intervals, RULE.bounds(), strict=False):
         differences = (scores["new"] - scores["old"])[: interval.seeds]
@@ -83,7 +84,7 @@ def test_one_look_gives_holms_verdicts(seed):
     outcomes = StoppingRule(5).judge(scores, [(name, "a") for name in "bcd"])
     comparisons = [compare(scores["a"], scores[name]) for name in "bcd"]
     for outcome, comparison, verdict in zip(outcomes, comparisons, judge(comparisons, 0.005), strict=True):
-        assert (outcome.word, outcome.p_holm, outcome.low) == (verdict.word, verdict.p_holm, comparison.low)
+        assert (outcome.word, outcome.p_holm, outcome.mean) == (verdict.word, verdict.p_holm, comparison.mean)
         assert outcome.seeds_needed == verdict.seeds_needed and outcome.finished
 
 
@@ -124,7 +125,7 @@ def test_a_score_that_is_not_finite_counts_as_the_worst_seen_by_its_look(bad, di
 def test_no_finite_score_gives_no_mean(max_seeds):
     (outcome,) = StoppingRule(2, max_seeds).judge({"old": [None] * 4, "new": [np.nan] * 4}, PAIR)
     assert (outcome.word, outcome.mean, outcome.finished) == ("inconclusive", None, True)
-    assert "finite" in outcome.note
+    assert "no run finished" in outcome.note
 
 
 def test_a_first_look_with_no_finite_score_takes_the_next_looks_worst():
@@ -136,10 +137,10 @@ def test_a_huge_score_overflows_nothing():
     assert np.isfinite([outcome.low, outcome.high]).all()
 
 
-def test_a_constant_float32_difference_settles_nothing():
+def test_a_constant_float32_difference_has_no_interval_and_is_left_to_the_sign_test():
     old = np.float32(two_arms(0.0)["old"])
     (outcome,) = RULE.judge({"old": old.tolist(), "new": (old + np.float32(0.1)).tolist()}, PAIR)
-    assert (outcome.word, outcome.low, outcome.seeds) == ("inconclusive", None, 30)
+    assert (outcome.word, outcome.low, outcome.seeds) == ("better", None, 12)
 
 
 @pytest.mark.parametrize(
@@ -176,6 +177,63 @@ def test_the_forecast_is_what_the_rule_does(rule, difference):
     assert forecast == forecast_seeds(rule, 0.0013, difference=difference)
     assert forecast.mean_seeds == pytest.approx(np.mean([outcome.seeds for outcome in outcomes]), rel=0.05)
     assert forecast.chance_settled == pytest.approx(np.mean([o.settled for o in outcomes]), abs=0.06)
+
+
+@given(st.integers(0, 10_000), st.sampled_from([None, 12]), st.sampled_from([0.001, 0.003]))
+def test_an_interval_never_contradicts_its_verdict(seed, max_seeds, margin):
+    random = np.random.default_rng(seed)
+    scores = {name: random.normal(0.001 * index, 0.001, 12) for index, name in enumerate("abcd")}
+    for outcome in StoppingRule(4, max_seeds, margin).judge(scores, [(name, "a") for name in "bcd"]):
+        assert (outcome.low > 0, outcome.high < 0) == (outcome.word == "better", outcome.word == "worse")
+        assert outcome.within_margin == (-margin < outcome.low and outcome.high < margin)
+
+
+@given(st.integers(0, 10_000), st.integers(1, 9))
+def test_an_arm_that_fails_more_often_is_neither_better_nor_equivalent(seed, failures):
+    scores = two_arms(0.5, seed=seed)
+    scores["new"][:failures] = np.nan
+    (outcome,) = StoppingRule(30, margin=1).judge(scores, PAIR)
+    assert (outcome.word, outcome.low, outcome.losses) == ("inconclusive", None, failures)
+    assert outcome.mean == pytest.approx(np.nanmean(scores["new"] - scores["old"]))
+
+
+@pytest.mark.parametrize(("seeds", "word"), [(5, "inconclusive"), (6, "worse")])
+def test_failures_are_losses_in_an_exact_sign_test(seeds, word):
+    assert (stats.binomtest(0, seeds).pvalue < 0.05) == (word == "worse")
+    assert StoppingRule(seeds).judge({"old": range(seeds), "new": [None] * seeds}, PAIR)[0].word == word
+
+
+@given(st.integers(0, 10_000), st.integers(2, 12))
+def test_unpaired_runs_get_welchs_interval(seed, runs):
+    random = np.random.default_rng(seed)
+    scores = {"old": random.normal(0, 1, 12), "new": random.normal(1, 3, runs)}
+    (outcome,) = StoppingRule(12, margin=None, paired=False, uneven=True).judge(scores, PAIR)
+    expected = stats.ttest_ind(scores["new"], scores["old"], equal_var=False).confidence_interval()
+    assert (outcome.low, outcome.high) == pytest.approx(tuple(expected))
+
+
+def test_an_overall_difference_weighs_its_tasks_alike():
+    tasks = [two_arms(0.01, 8, spread=0.001), two_arms(-0.004, 8, seed=1, spread=0.005)]
+    scores = {f"{arm}{index}": values for index, task in enumerate(tasks) for arm, values in task.items()}
+    (outcome,) = StoppingRule(8, margin=None).judge(scores, [[("new0", "old0"), ("new1", "old1")]])
+    first, second = (task["new"] - task["old"] for task in tasks)
+    expected = stats.ttest_ind(first / 2, -second / 2, equal_var=False).confidence_interval()
+    assert (outcome.low, outcome.high) == pytest.approx(tuple(expected))
+
+
+def test_a_verdict_waits_for_a_rival_only_if_it_hangs_on_it():
+    scores, rule = two_arms(0.01) | {"rival": []}, StoppingRule(6, margin=None)
+    (clear,) = rule.judge(scores, PAIR, {"old": [Rival("rival", 0.001)], "new": [Rival("rival", 1)]})
+    assert clear.word == "better" and clear.low == pytest.approx(rule.judge(scores, PAIR)[0].low - 0.001)
+    rivals = {"old": [Rival("rival", 0.02)]}
+    assert rule.judge(scores, PAIR, rivals)[0].waits_for == (("rival", 6),)
+    for gain, word in ((0.0, "better"), (0.01, "inconclusive")):
+        assert rule.judge(scores | {"rival": two_arms(gain, seed=1)["new"]}, PAIR, rivals)[0].word == word
+
+
+def test_an_erratic_point_does_not_leave_the_others_in_doubt():
+    points = [[0.900, 0.902], [0.880, 0.881], [0.861, 0.859], [0.2, 0.5]]
+    assert [size > 0 for size in doubts({"a": points, "b": points[:3]}, 1)["a"][1:3]] == [False, False]
 
 
 def test_the_statistics_load_no_heavy_library():

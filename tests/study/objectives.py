@@ -6,15 +6,15 @@ import random
 import time
 
 CALLS = []
+BEST_RATE = 0.1
 
 
 def bowl(trial):
-    """Its best rate is 0.1."""
     CALLS.append(trial)
     time.sleep(float(os.environ.get("PAUSE", 0)))
     settings = trial.settings
     noise = random.Random(f"{trial.seed} {settings.get('stream')} {settings['gain']}").gauss(0, 0.01)
-    loss = 1 + math.log10(settings["rate"] / 0.1) ** 2 - settings["gain"] + noise
+    loss = 1 + math.log10(settings["rate"] / BEST_RATE) ** 2 - settings["gain"] + noise
     return {"loss": loss, "double": 2 * loss, "note": "text"}
 
 

@@ -4,39 +4,33 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from multiprocessing import active_children, get_context
+from multiprocessing import get_context
 from pathlib import Path
 
-import cloudpickle
 import pytest
 from etils import epath
-from loky.backend.queues import Queue as LokyQueue
 
 from jaxgate.errors import InputError, Interrupted, RunError
-from jaxgate.study.engines import check_engine, local, open_engine, shares, slurm
+from jaxgate.study import slurm, workers
+from jaxgate.study.engines import open_engine
+from jaxgate.study.jobs import Job
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc or a process's cores")
 
 
-@dataclass
-class Task:
-    work: Callable[[], object]
-    label: str = "iebn, seed 3; $(touch label) %j"
-
-    def __call__(self):
-        self.work()
+def task(work, **options):
+    return Job("iebn, seed 3; $(touch label) %j", lambda: work() and None, **options)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def jobs_travel_whole():
-    """A worker cannot import this file."""
-    cloudpickle.register_pickle_by_value(sys.modules[__name__])
-    yield
-    cloudpickle.unregister_pickle_by_value(sys.modules[__name__])
+def ran(engine, jobs):
+    return [job for job, _ in engine.run(jobs)]
+
+
+def check_engine(executor, workers, options, folder="unused"):
+    with open_engine(executor, workers, options, folder):
+        pass
 
 
 def wait_for(condition):
@@ -66,7 +60,7 @@ def raiser(error):
     def work():
         raise error
 
-    return Task(work)
+    return task(work)
 
 
 def dies(path, times):
@@ -75,7 +69,7 @@ def dies(path, times):
         if len(notes(path)) <= times:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    return Task(work)
+    return task(work)
 
 
 def saves_on_sigterm(folder):
@@ -89,28 +83,14 @@ def saves_on_sigterm(folder):
         note(folder / "saved")
         raise Interrupted(asked[0])
 
-    return Task(work)
+    return task(work)
 
 
-@pytest.mark.parametrize(
-    ("executor", "workers", "message"),
-    [
-        ("locale", None, "Did you mean 'local'"),
-        (object(), None, "get_executor"),
-        *(("local", workers, "workers must be") for workers in (0, -1, 1.5, True, "2")),
-    ],
-)
-def test_wrong_settings_are_refused(executor, workers, message):
-    with pytest.raises(InputError, match=message):
-        check_engine(executor, workers, {})
-
-
-@pytest.mark.parametrize("workers", [None, 1])
-def test_one_local_worker_is_this_process(workers, tmp_path):
+def test_jobs_may_run_in_this_process(tmp_path):
     calls = []
-    jobs = [Task(lambda index=index: calls.append(index)) for index in range(3)]
-    with open_engine("local", workers, {"partition": "ignored"}, tmp_path) as engine:
-        assert list(engine.run(jobs)) == jobs
+    jobs = [task(lambda index=index: calls.append(index)) for index in range(3)]
+    with open_engine("here", 1, {"partition": "ignored"}, tmp_path) as engine:
+        assert ran(engine, jobs) == jobs
         with pytest.raises(KeyError):
             list(engine.run([raiser(KeyError()), *jobs]))
     assert calls == [0, 1, 2] and not list(tmp_path.iterdir())
@@ -129,7 +109,7 @@ class TestExecutor:
         with Counting(8) as pool:
             with open_engine(pool, 2, {}, tmp_path) as engine:
                 assert list(engine.run([])) == []
-                assert len(list(engine.run([Task(pair.wait)] * 6))) == 6
+                assert len(list(engine.run([task(pair.wait) for _ in range(6)]))) == 6
             assert pool.submit(int).result() == 0
 
     def test_an_error_withdraws_the_queue_and_waits_for_the_rest(self, tmp_path):
@@ -143,14 +123,14 @@ class TestExecutor:
         def hold():
             wait_for(lambda: len(futures) == 4 and futures[-1].cancelled())
 
-        slow, ended = Task(hold), []
-        jobs = [slow, raiser(InputError("no such key")), Task(hold), Task(lambda: note(tmp_path / "late"))]
+        slow, ended = task(hold), []
+        jobs = [slow, raiser(InputError("no such key")), task(hold), task(lambda: note(tmp_path / "late"))]
         with (
             Recording(2) as pool,
             open_engine(pool, None, {}, tmp_path) as engine,
             pytest.raises(InputError, match=r"^no such key$"),
         ):
-            for job in engine.run(jobs):
+            for job, _ in engine.run(jobs):
                 ended.append(job)
         assert any(job is slow for job in ended) and not notes(tmp_path / "late")
 
@@ -159,11 +139,11 @@ class TestExecutor:
             ProcessPoolExecutor(1, get_context("spawn")) as pool,
             open_engine(pool, None, {}, tmp_path) as engine,
         ):
-            list(engine.run([Task(lambda: note(tmp_path / "flag", os.environ.get("JAXGATE_WORKER")))]))
+            list(engine.run([task(lambda: note(tmp_path / "flag", os.environ.get("JAXGATE_WORKER")))]))
             with pytest.raises(RunError, match="could not run iebn, seed 3"):
                 list(engine.run([dies(tmp_path / "tries", 1)]))
             with pytest.raises(RunError, match="refused iebn, seed 3"):
-                list(engine.run([Task(int)]))
+                list(engine.run([task(int)]))
         assert notes(tmp_path / "flag") == ["None"]
 
 
@@ -171,19 +151,19 @@ class TestShares:
     @pytest.fixture(autouse=True)
     def machine(self, monkeypatch, tmp_path):
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: {2, 3, 4, 5, 9}, raising=False)
-        monkeypatch.setattr(shares.loky, "cpu_count", lambda: 5)
+        monkeypatch.setattr(workers, "core_count", lambda: 5)
         monkeypatch.setenv("PATH", str(tmp_path))
-        for name in ("CUDA_VISIBLE_DEVICES", "XLA_PYTHON_CLIENT_PREALLOCATE", *shares.THREAD_VARIABLES):
+        for name in ("CUDA_VISIBLE_DEVICES", "XLA_PYTHON_CLIENT_PREALLOCATE", *workers.THREAD_VARIABLES):
             monkeypatch.delenv(name, raising=False)
 
     @staticmethod
-    def values(workers, name):
-        return [share.variables.get(name) for share in shares.share_machine(workers)]
+    def values(count, name):
+        return [share.variables.get(name) for share in workers.share_machine(count)]
 
     def test_cores_and_threads(self, monkeypatch):
-        assert [share.cores for share in shares.share_machine(2)] == [(2, 3), (4, 5, 9)]
-        assert [share.cores for share in shares.share_machine(10)] == [
-            (core,) for core in (2, 2, 3, 3, 4, 4, 5, 5, 9, 9)
+        assert [share.cores for share in workers.share_machine(2)] == [[2, 3], [4, 5, 9]]
+        assert [share.cores for share in workers.share_machine(10)] == [
+            [core] for core in (2, 2, 3, 3, 4, 4, 5, 5, 9, 9)
         ]
         assert self.values(10, "OMP_NUM_THREADS") == ["1"] * 10
         for chosen, given in (("64", "2"), ("1", "1")):
@@ -195,7 +175,8 @@ class TestShares:
         (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a; echo GPU-b\n")
         (tmp_path / "nvidia-smi").chmod(0o755)
         assert self.values(3, "CUDA_VISIBLE_DEVICES") == ["GPU-a", "GPU-b", "GPU-a"]
-        assert self.values(3, "XLA_PYTHON_CLIENT_PREALLOCATE") == ["false"] * 3
+        assert self.values(3, "XLA_PYTHON_CLIENT_PREALLOCATE") == ["false", None, "false"]
+        assert self.values(3, "XLA_PYTHON_CLIENT_MEM_FRACTION") == ["0.375", None, "0.375"]
         assert self.values(2, "XLA_PYTHON_CLIENT_PREALLOCATE") == [None] * 2
         for listed, given in (("5, 7,1", ["5", "7"]), ("", [None, None]), ("-1", [None, None])):
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
@@ -222,12 +203,12 @@ class TestLocalWorkers:
 
         before = os.sched_getaffinity(0)
         for _ in range(2):
-            jobs = [Task(report) for _ in range(3)]
-            assert sorted(map(id, engine.run(jobs))) == sorted(map(id, jobs))
+            jobs = [task(report) for _ in range(3)]
+            assert sorted(map(id, ran(engine, jobs))) == sorted(map(id, jobs))
         seen = sorted(line.split(":")[:4] for line in set(notes(tmp_path / "seen")))
         assert seen == [
             [gpu, "1", share.variables["OMP_NUM_THREADS"], ",".join(map(str, share.cores))]
-            for gpu, share in zip("57", shares.share_machine(2), strict=True)
+            for gpu, share in zip("57", workers.share_machine(2), strict=True)
         ]
         assert os.sched_getaffinity(0) == before and "JAXGATE_WORKER" not in os.environ
 
@@ -236,10 +217,10 @@ class TestLocalWorkers:
         (tmp_path / "code" / "own_module.py").write_text("def work():\n    open('made', 'w').close()\n")
         monkeypatch.syspath_prepend(tmp_path / "code")
         monkeypatch.chdir(tmp_path)
-        list(engine.run([Task(__import__("own_module").work)]))
+        list(engine.run([task(__import__("own_module").work)]))
         assert (tmp_path / "made").exists()
 
-    @pytest.mark.parametrize("error", [InputError("100% wrong"), RunError("disk full"), KeyError("lr")])
+    @pytest.mark.parametrize("error", [InputError("100% wrong"), RunError("disk full")])
     def test_an_error_keeps_its_type_and_message(self, engine, error):
         with pytest.raises(type(error)) as caught:
             list(engine.run([raiser(error)]))
@@ -254,15 +235,17 @@ class TestLocalWorkers:
             raise OddError(1, 2)
 
         with pytest.raises(RunError, match=r"^OddError: 1 and 2$"):
-            list(engine.run([Task(work)]))
+            list(engine.run([task(work)]))
         with pytest.raises(InputError, match=r"iebn, seed 3.* cannot be sent"):
-            list(engine.run([Task(threading.Lock().acquire)]))
+            list(engine.run([task(threading.Lock().acquire)]))
 
     def test_after_an_error_jobs_in_flight_finish_and_no_other_starts(self, engine, tmp_path, monkeypatch):
-        monkeypatch.setattr(local.LocalBackend, "withdraw", lambda *_: note(tmp_path / "failed"))
-        slow, ended = Task(lambda: wait_for((tmp_path / "failed").exists)), []
+        monkeypatch.setattr(workers.Workers, "withdraw", lambda *_: note(tmp_path / "failed"))
+        slow, ended = task(lambda: wait_for((tmp_path / "failed").exists)), []
         with pytest.raises(InputError, match="first"):
-            for job in engine.run([slow, raiser(InputError("first")), Task(lambda: note(tmp_path / "late"))]):
+            for job, _ in engine.run(
+                [slow, raiser(InputError("first")), task(lambda: note(tmp_path / "late"))]
+            ):
                 ended.append(job)
         assert ended == [slow] and not notes(tmp_path / "late")
 
@@ -277,7 +260,7 @@ class TestLocalWorkers:
             note(tmp_path / "bystander")
             wait_for((tmp_path / "resumed").exists)
 
-        assert len(list(engine.run([Task(victim), Task(bystander)]))) == 2
+        assert len(list(engine.run([task(victim), task(bystander)]))) == 2
         assert len(notes(tmp_path / "bystander")) == 1
         wait_for(lambda: is_gone(*notes(tmp_path / "child")))
 
@@ -286,75 +269,53 @@ class TestLocalWorkers:
             list(engine.run([dies(tmp_path / "tries", 9)]))
         assert len(notes(tmp_path / "tries")) == 3
 
-    def test_a_new_batch_stops_an_abandoned_one_even_if_it_ignores_sigterm(
-        self, engine, tmp_path, monkeypatch
-    ):
+    def test_closing_a_batch_stops_its_jobs_even_if_it_ignores_sigterm(self, engine, tmp_path, monkeypatch):
         def deaf():
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             note(tmp_path / "pid", os.getpid())
             time.sleep(600)
 
-        monkeypatch.setattr(local, "GRACE_SECONDS", 0.05)
-        abandoned = engine.run([Task(lambda: wait_for(lambda: notes(tmp_path / "pid"))), Task(deaf)])
+        monkeypatch.setattr(workers, "GRACE_SECONDS", 0.05)
+        abandoned = engine.run([task(lambda: wait_for(lambda: notes(tmp_path / "pid"))), task(deaf)])
         next(abandoned)
-        assert len(list(engine.run([Task(int)]))) == 1
+        abandoned.close()
+        assert len(list(engine.run([task(int)]))) == 1
         assert is_gone(*notes(tmp_path / "pid"))
 
+    def test_a_time_limit_ends_a_job_with_its_children(self, engine, tmp_path):
+        def hangs():
+            note(tmp_path / "child", subprocess.Popen(["sleep", "600"]).pid)
+            time.sleep(600)
 
-@linux_only
-def test_an_interrupt_while_a_worker_starts_leaves_no_process(tmp_path, monkeypatch, capfd):
-    submit, processes = local.loky.ProcessPoolExecutor.submit, []
-    others = set(active_children())
+        ((_, ending),) = engine.run([task(hangs, timeout=2)])
+        assert ending.how == "timeout"
+        wait_for(lambda: is_gone(*notes(tmp_path / "child")))
 
-    def interrupted(pool, *arguments):
-        signal.raise_signal(signal.SIGINT)
-        future = submit(pool, *arguments)
-        processes.extend(set(active_children()) - others)
-        return future
+    def test_a_job_that_may_fail_may_also_keep_dying(self, engine, tmp_path):
+        job = dies(tmp_path / "tries", 9)
+        job.may_fail = True
+        assert [ending.how for _, ending in engine.run([job])] == ["TrialError"]
 
-    monkeypatch.setattr(local.loky.ProcessPoolExecutor, "submit", interrupted)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt), open_engine("local", 2, {}, tmp_path) as engine:
-            list(engine.run([Task(signal.pause)]))
-    finally:
-        signal.signal(signal.SIGINT, before)
-    assert processes and not any(process.is_alive() for process in processes)
-    assert capfd.readouterr() == ("", "")
+    def test_jobs_of_one_run_never_overlap_and_another_run_fills_the_gap(self, engine, tmp_path):
+        def first():
+            wait_for((tmp_path / "other").exists)
+            note(tmp_path / "order", "first")
 
-
-def test_no_thread_that_fed_a_worker_outlives_the_engine(tmp_path, monkeypatch):
-    feed, feeders = LokyQueue._feed, []
-
-    def slow_to_end(*arguments):
-        feeders.append(threading.current_thread())
-        feed(*arguments)
-        time.sleep(0.3)
-
-    monkeypatch.setattr(LokyQueue, "_feed", slow_to_end)
-    monkeypatch.setattr(local, "FEEDER_SECONDS", 60)
-    with pytest.raises(KeyboardInterrupt), open_engine("local", 2, {}, tmp_path) as engine:
-        for _ in engine.run([Task(os.getpid), Task(signal.pause)]):
-            raise KeyboardInterrupt
-    assert len(feeders) == 2 and not any(feeder.is_alive() for feeder in feeders)
-
-
-def test_the_package_loads_no_jax():
-    code = "import sys, jaxgate.study.engines; sys.exit('jax' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+        jobs = [task(first, run="a"), task(lambda: note(tmp_path / "order", "second"), run="a")]
+        ran(engine, [*jobs, task(lambda: note(tmp_path / "other"), run="b")])
+        assert notes(tmp_path / "order") == ["first", "second"]
 
 
 SCRIPT = """
 import os, signal, sys, time
 from jaxgate.errors import Interrupted
-from jaxgate.study.engines import open_engine
+from jaxgate.study.engines import Job, open_engine
 
 def save(number, frame):
     open("saved", "w").close()
     raise Interrupted(number)
 
-class Job:
-    label = "no main guard"
+class Work:
     def __init__(self, saves):
         self.saves = saves
     def __call__(self):
@@ -367,7 +328,7 @@ class Job:
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
     with open_engine("local", 2, {}, "unused") as engine:
-        list(engine.run([Job(True), Job(False)]))
+        list(engine.run([Job("a", Work(True)), Job("b", Work(False))]))
 except KeyboardInterrupt:
     sys.exit(130)
 """
@@ -402,6 +363,7 @@ def test_workers_end_with_a_killed_parent(tmp_path):
 # Slurm's commands for one machine. submitit's real job script runs, and a job's id is its process id.
 STAND_INS = {
     "sbatch": """
+        if [ -e "$JOBS.busy" ]; then rm "$JOBS.busy"; echo "Socket timed out" >&2; exit 1; fi
         if grep -q partition=missing "$1"; then echo "invalid partition" >&2; exit 1; fi
         script=$(cat "$1")
         setsid bash -c "export SLURM_JOB_ID=\\$\\$; $script" >/dev/null 2>&1 &
@@ -409,6 +371,8 @@ STAND_INS = {
     """,
     "srun": 'shift 5; exec "$@"',
     "squeue": """
+        echo "$@" >"$JOBS.words"
+        if [ -e "$JOBS.down" ]; then echo "no controller" >&2; exit 1; fi
         if [ ! -e "$JOBS.asked" ]; then touch "$JOBS.asked"; exit 1; fi
         for id in $(cat "$JOBS"); do
             grep -qs '^State:.[^Z]' /proc/$id/status && echo "$id RUNNING" || echo "$id PREEMPTED"
@@ -469,7 +433,7 @@ class TestSlurm:
             open_engine("slurm", 2, {"partition": "missing"}, tmp_path) as engine,
             pytest.raises(RunError, match=r"iebn, seed 3.*invalid partition"),
         ):
-            list(engine.run([Task(int)]))
+            list(engine.run([task(int)]))
 
     def test_a_lost_job_is_submitted_again_and_an_error_comes_back(self, tmp_path):
         def work():
@@ -478,9 +442,9 @@ class TestSlurm:
         logs = tmp_path / "my study's logs"
         with open_engine("slurm", None, {"gpus": 1, "time": 30}, epath.Path(logs)) as engine:
             job = dies(tmp_path / "tries", 1)
-            assert list(engine.run([job])) == [job]
+            assert ran(engine, [job]) == [job]
             with pytest.raises(InputError, match=r"^worker 1$"):
-                list(engine.run([Task(work)]))
+                list(engine.run([task(work)]))
         scripts = [path.read_text() for path in logs.glob("*/*_submission.sh")]
         assert len(scripts) == 3 and not any(
             "iebn" in text for text in [*scripts, *map(str, logs.rglob("*"))]
@@ -490,9 +454,34 @@ class TestSlurm:
         )
 
     def test_an_interrupt_cancels_the_jobs(self, tmp_path):
-        jobs = [Task(lambda: wait_for(lambda: notes(tmp_path / "started"))), saves_on_sigterm(tmp_path)]
+        jobs = [task(lambda: wait_for(lambda: notes(tmp_path / "started"))), saves_on_sigterm(tmp_path)]
         with pytest.raises(Interrupted), open_engine("slurm", 2, {}, tmp_path / "logs") as engine:
             for _ in engine.run(jobs):
                 raise Interrupted(signal.SIGTERM)
         wait_for(lambda: is_gone(*notes(tmp_path / "started")))
-        assert notes(tmp_path / "saved")
+        assert notes(tmp_path / "saved") and (tmp_path / "logs").stat().st_mode & 0o077 == 0
+        assert not list(tmp_path.rglob("*_submitted.pkl"))
+
+    def test_a_busy_controller_is_asked_again_on_the_jobs_own_cluster(self, tmp_path):
+        jobs = Path(os.environ["JOBS"])
+        jobs.with_suffix(".busy").touch()
+        with open_engine("slurm", 1, {"additional_parameters": {"clusters": "big"}}, tmp_path) as engine:
+            assert len(ran(engine, [task(lambda: wait_for(jobs.with_suffix(".words").exists))])) == 1
+        assert "--clusters=big" in notes(jobs.with_suffix(".words"))
+
+    @pytest.mark.slow
+    def test_preemptions_do_not_count_while_a_job_saves_progress(self, tmp_path):
+        job = dies(tmp_path / "tries", 3)
+        job.saved = lambda: notes(tmp_path / "tries")
+        with open_engine("slurm", 1, {}, tmp_path / "logs") as engine:
+            assert ran(engine, [job]) == [job]
+
+    def test_a_failing_squeue_stops_the_study_and_the_next_one_waits_for_its_live_job(self, tmp_path):
+        jobs = Path(os.environ["JOBS"])
+        job = task(lambda: wait_for(jobs.with_suffix(".asked").exists) or time.sleep(1), key="same")
+        jobs.with_suffix(".down").touch()
+        with open_engine("slurm", 1, {}, tmp_path) as engine, pytest.raises(RunError, match="no controller"):
+            ran(engine, [job])
+        jobs.with_suffix(".down").unlink()
+        with open_engine("slurm", 1, {}, tmp_path) as engine:
+            assert ran(engine, [job]) == [job] and len(notes(jobs)) == 1

@@ -3,12 +3,14 @@
 import json
 import math
 import os
+import random
 import shutil
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,7 @@ from jaxgate.report import write_report
 from jaxgate.study import dry_run, load_study, run_study
 from jaxgate.study.grids import next_value
 from tests.helpers import contents
+from tests.study import objectives
 from tests.study.objectives import CALLS, STUDY, bowl
 
 
@@ -85,29 +88,118 @@ def test_a_killed_study_ends_as_an_unbroken_one(tmp_path, expected, workers):
     assert finished == {path: path.stat().st_mtime_ns for path in finished}
 
 
-def test_an_exception_names_the_trial_and_the_mended_function_goes_on(tmp_path):
+def test_an_exception_names_the_trial_and_the_mended_function_needs_consent(tmp_path):
     def broken(trial):
         return 1 / 0 if (trial.seed, trial.settings["gain"]) == (2, 0.1) else bowl(trial)
 
-    with pytest.raises(RunError, match=r"ZeroDivisionError.* good, seed 2") as failure:
+    with pytest.raises(RunError, match=r"ZeroDivisionError.* good, seed 2.*--accept-code-change") as failure:
         run_study(untuned(objective=broken), tmp_path)
-    assert isinstance(failure.value.__cause__, ZeroDivisionError) and len(CALLS) == 6
-    results = run_study(untuned(), tmp_path)
+    assert isinstance(failure.value.__cause__, ZeroDivisionError)
+    assert "1 / 0" in (tmp_path / "failure.txt").read_text()
+    with pytest.raises(InputError, match="--accept-code-change"):
+        run_study(untuned(), tmp_path)
+    results = run_study(untuned(), tmp_path, accept_code_change=True)
     assert len({trial.folder for trial in CALLS}) == len(CALLS)
     assert any("has changed" in warning for warning in results["warnings"])
-    with pytest.raises(InputError, match="has changed"):
-        run_study(untuned(objective=broken), tmp_path)
+
+
+def test_arms_run_in_shuffled_blocks_so_that_drift_reaches_them_all():
+    def drifts(trial):
+        return bowl(trial)["loss"] - 0.5 * (len(CALLS) > 17)
+
+    arms = {name: {"gain": 0, "stream": name} for name in "abc"}
+    results = run_study(untuned(objective=drifts, arms=arms, seeds=12, max_seeds=None), None)
+    assert [trial.seed for trial in CALLS] == [seed for seed in range(12) for _ in arms]
+    assert {trial.settings["stream"] for trial in CALLS[::3]} == set(arms)
+    assert not {row["verdict"] for row in results["comparisons"]} & {"better", "worse"}
+
+
+def test_a_study_in_memory_gives_the_same_results_and_keeps_nothing(expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_study(STUDY, None)["comparisons"] == expected["comparisons"] and not list(tmp_path.iterdir())
+    folders = []
+    run_study(untuned(objective=lambda trial: folders.append(trial.folder) or trial.folder.is_dir()), None)
+    assert folders and not any(folder.exists() for folder in folders)
+
+
+def test_a_trial_that_was_cut_short_does_not_hand_its_checkpoint_to_other_settings(tmp_path):
+    def saves(trial):
+        checkpoint = trial.folder / "checkpoint"
+        if not checkpoint.exists():
+            checkpoint.write_text(str(trial.settings["rate"]))
+        return float(checkpoint.read_text()) / trial.settings["rate"] / (trial.settings["rate"] - 0.1)
+
+    with pytest.raises(RunError):
+        run_study(untuned(objective=saves), tmp_path)
+    results = run_study(untuned(objective=saves, rate=1.1), tmp_path)
+    assert [arm["mean"] for arm in results["arms"]] == pytest.approx([1] * 3)
+    assert [path.read_text() for path in tmp_path.glob("arms/*/superseded-*/*/checkpoint")] == ["0.1"]
+
+
+def test_workers_run_the_values_that_the_parent_holds(monkeypatch):
+    monkeypatch.setattr(objectives, "BEST_RATE", 0.01)
+    one, two = (run_study(untuned(workers=workers, max_seeds=None), None)["arms"] for workers in (1, 2))
+    assert [arm["mean"] for arm in one] == [arm["mean"] for arm in two] and one[0]["mean"] > 1.9
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
-def test_a_score_that_is_not_finite_counts_as_the_worst(tmp_path, bad):
+def test_a_score_that_is_not_finite_is_a_failure_and_no_number_stands_in(bad):
     def unstable(trial):
         return bad if trial.settings["gain"] and trial.seed == 1 else bowl(trial)["loss"]
 
-    results = run_study(untuned(objective=unstable, max_seeds=None), tmp_path)
-    scores = [[seed["score"] for seed in arm["seeds"]] for arm in results["arms"]]
-    assert scores[1][1] == max(*scores[0], *scores[2]) and results["comparisons"][0]["seeds"] == 4
-    assert any(warning.startswith("good") for warning in results["warnings"])
+    results = run_study(untuned(objective=unstable, max_seeds=None), None)
+    arm, row = results["arms"][1], results["comparisons"][0]
+    scores = [seed["score"] for seed in arm["seeds"]]
+    assert scores[1] is None and arm["mean"] == pytest.approx(sum(filter(None, scores)) / 3)
+    assert (row["verdict"], row["low"], row["p_value"]) == ("inconclusive", None, None)
+    assert "1 run of good failed" in row["sentence"]
+
+
+@pytest.mark.parametrize(
+    ("metric", "scale", "margin"), [("accuracy", 1, 0.005), ("accuracy", 100, None), ("mse", 1, None)]
+)
+def test_the_default_margin_is_for_accuracies_between_0_and_1(metric, scale, margin):
+    def twins(trial):
+        return scale * 0.5 + 1e-4 * (-1) ** (trial.seed * trial.settings["odd"])
+
+    results = run_study(
+        {"objective": twins, "metric": metric, "arms": {"a": {"odd": 0}, "b": {"odd": 1}}}, None
+    )
+    assert results["margin"] == margin
+    assert results["comparisons"][0]["verdict"] == ("equivalent" if margin else "inconclusive")
+
+
+def test_tasks_get_one_verdict_overall_and_one_each(tmp_path):
+    def by_task(trial):
+        return bowl(trial)["loss"] + (0.13 if trial.settings["stream"] == "c" else 0) * bool(
+            trial.settings["gain"]
+        )
+
+    arms = {"base": {"gain": 0}, "good": {"gain": 0.1}}
+    results = run_study(untuned(objective=by_task, arms=arms, tasks={"stream": ["a", "b", "c"]}), tmp_path)
+    overall, *own = results["comparisons"]
+    assert [(row["task"], row["verdict"]) for row in (overall, *own)] == [
+        (None, "better"),
+        ("a", "better"),
+        ("b", "better"),
+        ("c", "worse"),
+    ]
+    assert (
+        overall["low"] < -0.17 / 3 < overall["high"] and "win 2 tasks, and to lose 1" in overall["sentence"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("limit", "word", "status"), [(-0.3, "holds", 0), (-0.1, "broken", 3), (0.01, "holds", 0)]
+)
+def test_a_guard_and_the_gate(cli, tmp_path, limit, word, status):
+    study = untuned(only=["base", "good"], guards={"double": limit})
+    (tmp_path / "s.json").write_text(json.dumps(load_study(study).document))
+    cli("study", tmp_path / "s.json", "--out", tmp_path / "out", "--require", "better", status=status)
+    (row,) = json.loads((tmp_path / "out/results.json").read_text())["comparisons"]
+    (guard,) = row["guards"]
+    assert (row["verdict"], guard["verdict"]) == ("better", word) and guard["low"] < -0.2 < guard["high"]
+    assert "Other metrics" in (tmp_path / "out/report.html").read_text()
 
 
 @pytest.mark.parametrize("max_seeds", [None, 8])
@@ -117,7 +209,8 @@ def test_an_arm_that_always_fails_is_not_equivalent(tmp_path, caplog, max_seeds)
 
     results = run_study(untuned(objective=fails, margin=1, max_seeds=max_seeds), tmp_path)
     assert [row["verdict"] == "equivalent" for row in results["comparisons"]] == [False, True]
-    assert "is not finite" in caplog.text and "is not finite" in (tmp_path / "results.md").read_text()
+    assert results["arms"][1]["mean"] is None and results["comparisons"][0]["mean"] is None
+    assert "runs failed" in caplog.text and "runs failed" in (tmp_path / "results.md").read_text()
 
 
 def test_brackets_in_the_folders_path_switch_no_check_off(tmp_path, caplog):
@@ -144,17 +237,74 @@ def test_under_a_budget_the_edges_are_those_of_the_values_tried(tmp_path):
     assert results["arms"][0]["trials"][3]["values"] == {"rate": 0.01} and not results["warnings"]
 
 
-def test_likely_slips_and_failed_tuning_are_warned_of(tmp_path):
-    def fails_on_validation(trial):
-        return math.nan if trial.split == "validation" else bowl(trial)
+def test_likely_slips_are_warned_of():
+    study = untuned(minimize=True, task="digits", arms={"a": {"gain": 0, "Role": "x"}})
+    assert [warning.rpartition(" ")[2] for warning in run_study(study, None)["warnings"]] == [
+        "direction?",
+        "role?",
+    ]
 
-    study = STUDY | {
-        "objective": fails_on_validation,
-        "minimize": True,
-        "arms": {"a": {"gain": 0, "Role": "x"}},
-    }
-    warnings = " ".join(run_study(study, tmp_path)["warnings"])
-    assert all(part in warnings for part in ("the key direction?", "the key role?", "not fairly tuned"))
+
+def test_a_point_that_raises_ranks_last_and_is_not_tried_again(tmp_path):
+    def crashes(trial):
+        return bowl(trial) if trial.settings["rate"] < 0.5 else CALLS.append(trial) or 1 / 0
+
+    results = run_study(STUDY | {"objective": crashes}, tmp_path)
+    assert all(
+        arm["chosen"] == {"rate": 0.1} and arm["trials"][-1]["score"] is None for arm in results["arms"]
+    )
+    CALLS.clear()
+    assert run_study(STUDY | {"objective": crashes}, tmp_path) == results and not CALLS
+
+
+@pytest.mark.parametrize("failure", [lambda: math.nan, lambda: 1 / 0])
+def test_an_arm_whose_points_all_fail_stops_the_study(failure):
+    with pytest.raises(RunError, match="every point that good tried has failed"):
+        run_study(
+            STUDY | {"objective": lambda trial: failure() if trial.settings["gain"] else bowl(trial)}, None
+        )
+
+
+@pytest.mark.parametrize(("tuning", "word"), [({}, "equivalent"), ({"widen": 0}, "better")])
+def test_a_candidate_that_only_rescales_the_rate(tuning, word):
+    def rescaled(trial):
+        rate = trial.settings["rate"] * trial.settings["stream"]
+        return bowl(replace(trial, settings=trial.settings | {"rate": rate}))
+
+    study = {"objective": rescaled, "gain": 0, "arms": {"old": {"stream": 1}, "new": {"stream": 100}}}
+    (row,) = run_study(STUDY | study | {"tuning": tuning | {"grid": STUDY["tuning"]["grid"]}}, None)[
+        "comparisons"
+    ]
+    assert row["verdict"] == word and ("old may be under-tuned" in row["sentence"]) == (word == "better")
+
+
+@pytest.mark.parametrize(("race", "word"), [(0, "better"), (2, "inconclusive")])
+def test_a_baseline_that_was_unlucky_in_tuning_is_not_beaten(race, word):
+    """The arms are the same, and their second point is the better. The baseline's tuning misses that."""
+
+    def unlucky(trial):
+        point, arm = trial.settings["point"], trial.settings["arm"]
+        noise = random.Random(f"{arm} {point} {trial.seed}").gauss(0, 0.001)
+        if trial.split == "test":
+            return 0.9 + 0.01 * point + noise
+        return 0.9 + 0.01 * (-1) ** trial.seed + 0.001 * (point == arm)
+
+    study = {"objective": unlucky, "margin": 1e-4, "arms": {"old": {"arm": 0}, "new": {"arm": 1}}}
+    results = run_study(study | {"tuning": {"grid": {"point": [0, 1]}, "race": race}}, None)
+    (row,) = results["comparisons"]
+    assert [arm["chosen"]["point"] for arm in results["arms"]] == [0, 1] and row["verdict"] == word
+    assert ("holds the tuned values fixed" in row["sentence"]) == (not race)
+    assert [len(rival["scores"]) for rival in results["arms"][0]["rivals"]] == [5] * bool(race)
+
+
+@given(st.integers(2, 30), st.booleans())
+def test_ranges_give_each_key_one_point_in_each_equal_part(count, log):
+    ranges = {"a.rate": {"low": 1e-4, "high": 1, "log": log}, "drop": {"low": 0, "high": 1}}
+    first, *others = load_study(STUDY | {"tuning": {"range": ranges, "trials": count}}).arms
+    rates = [math.log10(p["a.rate"]) / 4 + 1 if log else p["a.rate"] for p in first.trials]
+    for shares in (rates, [point["drop"] for point in first.trials]):
+        assert sorted(int(share * count) for share in shares) == list(range(count))
+    assert all(other.trials == first.trials for other in others)
 
 
 @pytest.mark.parametrize(
@@ -258,7 +408,7 @@ def test_a_dry_run_forecasts_the_seeds_and_calls_nothing(cli, tmp_path):
     assert "0.003: their comparison probably takes" in cli(
         "study", tmp_path / "s.json", "--dry-run", "--spread", 0.003
     )
-    assert not CALLS
+    assert not CALLS and "can run" not in dry_run(STUDY).summary()
 
 
 @pytest.mark.parametrize(
@@ -271,15 +421,17 @@ def test_a_dry_run_forecasts_the_seeds_and_calls_nothing(cli, tmp_path):
         ([1, 2, 3], None, 4),
         ([0, 0.5], None, 1.0),
         ([-1, 0, 1], -2, 2),
+        ([0, 0.001, 0.01, 0.1], None, 1.0),
+        ([0, 0.1, 0.2], None, 0.3),
     ],
 )
 def test_a_grid_grows_by_its_own_spacing(values, below, above):
-    assert (next_value(values, "below"), next_value(values, "above")) == (below, above)
+    assert (next_value(values, -1), next_value(values, 1)) == (below, above)
 
 
 @given(st.lists(st.integers(-999, 999), min_size=2, max_size=6, unique=True), st.sampled_from([1, 0.01]))
 def test_a_new_value_lies_past_its_edge_and_keeps_the_grids_type_and_sign(numbers, unit):
     values = [number * unit for number in numbers]
-    below, above = next_value(values, "below"), next_value(values, "above")
+    below, above = next_value(values, -1), next_value(values, 1)
     assert above is None or (above > max(values) and type(above) is type(values[0]))
     assert below is None or (below < min(values) and (below > 0 or min(values) < 0))

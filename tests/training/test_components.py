@@ -234,15 +234,15 @@ def test_code_that_was_edited_between_seeds_is_refused_unless_accepted(tmp_path,
         return cli("train", config, "--out", out, *arguments, status=status)
 
     train_with(OWN_MODEL)
-    train_with("# A remark.\n" + OWN_MODEL, "seeds=2")
+    train_with(OWN_MODEL, "seeds=2")
     before, edited = contents(out), OWN_MODEL.replace("1.0", "2.50")
-    assert "edited_net:GAIN" in train_with(edited, "seeds=3", status=2) and contents(out) == before
+    assert "(edited_net, model.name)" in train_with(edited, "seeds=3", status=2) and contents(out) == before
     assert "has changed" in cli("eval", out)
     train_with(edited, "seeds=3", "--accept-code-change")
     train_with(edited, "seeds=3")
     stored = json.loads((out / "run.json").read_text())
     (change,) = stored["code_changes"]
-    assert (change["changed"], change["seeds_before"]) == (["edited_net:GAIN"], [0, 1])
+    assert (change["changed"], change["seeds_before"]) == (["edited_net", "model.name"], [0, 1])
     assert (out / change["earlier_sources"]["edited_net"]).read_text() == OWN_MODEL
     assert (out / stored["sources"]["edited_net"]).read_text() == edited
 

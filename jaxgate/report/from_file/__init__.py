@@ -1,1 +1,0 @@
-"""A study made from a CSV file of scores, for `jaxgate judge`."""

@@ -1,0 +1,129 @@
+import csv
+import io
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxgate import InputError
+from jaxgate.study import score_table
+from jaxgate.study.score_table import Columns, read_scores
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    path = tmp_path_factory.mktemp("scores") / "scores.csv"
+
+    def read(content, **options):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        table = read_scores(path, Columns(["a"], **options))
+        table.scores = {
+            arm: {t["seed"]: t["metrics"][table.metric] for t in own}
+            for (arm, _), own in table.trials.items()
+        }
+        return table
+
+    return read
+
+
+NAMES = st.sampled_from(["bn", "a, b", 'the "new" one', "x;y", "réseau", "NaN", "0", "=1+1"])
+SCORES = st.none() | st.floats(-1e12, 1e12).map(lambda score: f"{score:.17e}") | st.just("0.931")
+
+
+@given(
+    scores=st.dictionaries(st.tuples(NAMES, st.integers(0, 2**32)), SCORES, min_size=1, max_size=12),
+    delimiter=st.sampled_from(",;\t"),
+    decimal_mark=st.sampled_from(".,"),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    line_end=st.sampled_from(["\n", "\r\n", "\r"]),
+    order=st.permutations(range(4)),
+    spell=st.sampled_from([str.lower, str.upper, str.title]),
+    index_title=st.sampled_from(["", "Unnamed: 0", "index"]),
+)
+def test_any_way_of_saving_reads_the_same(
+    read, scores, delimiter, decimal_mark, encoding, line_end, order, spell, index_title
+):
+    rows = [[index_title, *map(spell, ("arm", "seed", "loss"))], [""] * 4]
+    for index, ((arm, seed), score) in enumerate(scores.items()):
+        rows.append([index, arm, seed, (score or "").replace(".", decimal_mark)])
+    text = io.StringIO(newline="")
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=line_end)
+    writer.writerows([row[column] for column in order] for row in rows)
+
+    file = read(text.getvalue().encode(encoding))
+    found = {(arm, seed): score for arm, by_seed in file.scores.items() for seed, score in by_seed.items()}
+    assert found == {key: score and float(score) for key, score in scores.items()}
+
+
+@given(st.binary(max_size=60) | st.text('ab01.,;"%-e \n\x00', max_size=60).map(str.encode), st.booleans())
+def test_any_bytes_are_read_or_refused(read, content, with_header):
+    with suppress(InputError):
+        read(b"arm,seed,loss\n" * with_header + content)
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "expected"),
+    [
+        (",", ["1.234", "2.500"], [1.234, 2.5]),
+        (";", ["1,234", "2,500"], [1.234, 2.5]),
+        (";", ["1.234", "0.931"], [1.234, 0.931]),
+        (",", ['"1,234"', '"0,931"'], [1.234, 0.931]),
+        (",", ['"1,234.5"', '"2,000"'], [1234.5, 2000]),
+        (";", ["1.234,5", "1\N{NO-BREAK SPACE}234,5"], [1234.5, 1234.5]),
+        (",", ["\N{MINUS SIGN}1.5", " +.5e1 "], [-1.5, 5]),
+        (",", ["93.5%", "50 %"], [0.935, 0.5]),
+        (",", ["NaN", "-inf", "", "#N/A", "1e999"], [None] * 5),
+    ],
+)
+def test_numbers(read, delimiter, cells, expected):
+    rows = [("arm", "seed", "loss"), *(("a", f"{seed}.0", cell) for seed, cell in enumerate(cells))]
+    assert list(read("\n".join(map(delimiter.join, rows))).scores["a"].values()) == expected
+
+
+def test_title_rows_text_columns_and_joined_files(read):
+    file = read("sep=;\nMy runs\n\nArm ; Seed;note;F1\na;0;ok;0,5\nArm ; Seed;note;F1\na;1;;0,25\n")
+    assert (file.metric, file.scores) == ("F1", {"a": {0: 0.5, 1: 0.25}})
+
+
+@pytest.mark.parametrize(("mark", "expected"), [(".", 1.234), (",", 1234)])
+def test_the_decimal_mark_can_be_named(read, mark, expected):
+    assert read("arm;seed;loss\na;0;1.234", decimal=mark).scores == {"a": {0: expected}}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "no header"),
+        ("seed,bn,iebn\n0,1,2", "no column holds the baseline 'a'.*--arm-column.*: seed, bn, iebn"),
+        ("x,y,loss\na,a,1\nb,a,2", "several columns hold"),
+        ("arm,seed,dataset,loss\na,0,x,1\na,1,y,1", "differ in 'dataset'.*--task-column dataset"),
+        ("arm,seed,size,loss\na,0,S,1\na,0,L,1\na,1,S,1\na,1,L,1", "differ in 'size'"),
+        ('{"arm": "a"}\n[1]', "line 2 is not a JSON object"),
+        ("PAR1", "damaged Parquet"),
+        ("arm,seed,loss\n", "no scores"),
+        ("arm,seed\na,0", "no column of scores"),
+        ("arm,seed,loss,f1\na,0,1,2", "--metric: loss, f1"),
+        ("arm,seed,Seed,loss\na,0,1,2", "2 columns are called 'seed'"),
+        ("arm,seed,loss\na,0,1\nb,0,1\na,0,2", "seed 0 of 'a' is repeated, on lines 2 and 4"),
+        ("arm,seed,loss\n,0,1", "line 2 names no arm"),
+        ("arm,seed,loss\na,,1", "line 2 has no seed"),
+        ("arm,seed,loss\na,0,1\na,1", "line 3 ends too soon"),
+        ("arm,seed,loss\na,0,0,93", "line 2 has 4 cells"),
+        ("arm,seed,loss\na,0,1\na,1,oops", "line 3: the score 'oops'"),
+        ('arm,seed,loss\na,0,"1,234"', "line 2: '1,234' could be 1.234 or 1234"),
+        ("arm;seed;loss\na;0;0,5\na;1;1.234", "line 3: '1.234' could be"),
+        ("arm;seed;loss\na;0;0,5\na;1;0.5", "line 3 has a decimal point"),
+        ("arm,seed,loss\na,0,93%\na,1,93", "line 2 is a percentage"),
+    ],
+)
+def test_a_fault_is_named(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_BYTES", 20), ("MAX_ROWS", 1)])
+def test_size_limits(read, monkeypatch, limit, value):
+    monkeypatch.setattr(score_table, limit, value)
+    with pytest.raises(InputError, match="over"):
+        read("arm,seed,loss\na,0,1\na,1,2\n")
