@@ -21,6 +21,7 @@ from jaxgate.models import check_model, count_parameters
 from jaxgate.models.cost import Cost, estimate_cost
 from jaxgate.runs.compiled import SharedProgram
 from jaxgate.runs.scoring import Batch
+from jaxgate.training.initialiser import Initialiser
 from jaxgate.training.optimizers import Optimizer, averaged_params
 from jaxgate.training.recipe import Recipe, ResolvedConfig
 from jaxgate.training.step import TrainState, image_keys, init_state, make_train_step, step_keys
@@ -129,14 +130,11 @@ class Program:
         return RunState(**vars(state), weight_decay=state.rate_scale)
 
     @cached_property
-    def _initialise(self) -> jax.stages.Wrapped:
+    def _initialise(self) -> Initialiser:
         def initialise(seed: Array, rate: Array) -> TrainState:
             return init_state(self.model, self.optimizer, self._image_shape, seed, rate, unbox=True)
 
-        # This runs once for each seed. LLVM's full optimisation would take ten times as long to compile it,
-        # for the same bits. Level 0 would round differently.
-        options = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else None
-        return jax.jit(initialise, compiler_options=options)
+        return Initialiser(initialise, np.uint32(0), np.float32(0))
 
     def initial_states(
         self,
@@ -146,9 +144,8 @@ class Program:
     ) -> list[TrainState]:
         """One host state for each seed, with `starter` laid over its variables."""
         states: list[TrainState] = []
-        initialise = SharedProgram(self._initialise, jax.device_put(0).device)
         for seed in seeds:
-            state = jax.tree.map(np.array, initialise(np.uint32(seed), np.float32(learning_rate)))
+            state = self._initialise(np.uint32(seed), np.float32(learning_rate))
             if starter is not None:
                 fresh, state = state, state.with_variables(starter(state.variables))
                 if not all(jax.tree.leaves(jax.tree.map(np.array_equal, fresh.params, state.params))):

@@ -1,5 +1,6 @@
 """A compiled program serves every run that traces to it, and no other."""
 
+import chex
 import flax.linen as nn
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from jaxgate.data import load_dataset
 from jaxgate.runs.compiled import SharedProgram
 from jaxgate.training import train
+from jaxgate.training.initialiser import Initialiser
 from tests.helpers import final_variables, prepared, tiny
 
 OPTIONS = {"gain": 1.0}
@@ -60,6 +62,46 @@ def test_tuning_and_final_runs_at_any_rate_and_decay_share_their_programs(tmp_pa
         final_variables(tmp_path / run)["params"]["head"]["kernel"] for run in ("tuning", "decayed")
     )
     assert np.linalg.norm(decayed) < 0.7 * np.linalg.norm(plain)
+
+
+def with_a_reference(seed):
+    total = jax.new_ref(jax.numpy.zeros(3))
+    total[...] += jax.random.normal(jax.random.key(seed), (3,))
+    return total[...]
+
+
+def with_shared_work(seed):
+    keys = jax.random.split(jax.random.key(seed), 3)
+    first = 0.3 * jax.random.normal(keys[0], (3,))
+    stack = jax.lax.map(lambda key: jax.random.uniform(key, (3,)), keys)
+    return {
+        "seed": seed,
+        "first": first,
+        "again": first,
+        "both": stack + first,
+        "one": 1.0,
+        "row": np.arange(3.0) * seed,
+    }
+
+
+@pytest.mark.parametrize("function", [with_a_reference, with_shared_work])
+def test_an_initialiser_in_pieces_gives_what_the_whole_one_does(function):
+    found, expected = Initialiser(function, np.uint32(0))(np.uint32(5)), jax.jit(function)(np.uint32(5))
+    chex.assert_trees_all_close(found, expected, atol=1e-6)
+    chex.assert_trees_all_equal_dtypes(found, expected)
+
+
+def test_more_layers_of_the_same_shapes_add_no_random_program(monkeypatch):
+    def initialise(name):
+        prepared(tiny({"model": {"name": name, "width": 2}})).program.initial_states([0], 0.1)
+
+    initialise("resnet8")
+    compiled, compile_now = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda self: compiled.append(self) or compile_now(self)
+    )
+    initialise("resnet20")
+    assert not any("threefry" in lowered.as_text() for lowered in compiled)
 
 
 def test_bundled_parts_are_not_even_traced_again():
