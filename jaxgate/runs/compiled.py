@@ -30,15 +30,15 @@ class SharedProgram:
     def compiled(self, *arguments: PyTree) -> jax.stages.Compiled:
         """The program for such arguments, or for their shapes."""
         if self._compiled is None:
-            self._compiled = self._compile(self._jitted.lower(*arguments))
+            self._compiled = self._compile(self._jitted.lower(*arguments), len(jax.tree.leaves(arguments)))
         return self._compiled
 
-    def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    def _compile(self, lowered: jax.stages.Lowered, arrays: int) -> jax.stages.Compiled:
         text = lowered.as_text()
         main = re.search(r"@main\(.*", text)
         # The text does not say which arguments were dropped, what a hoisted constant holds, or which Python
         # function is called back.
-        takes_all = main is not None and main[0].count("%arg") == len(jax.tree.leaves(lowered.in_avals))
+        takes_all = main is not None and main[0].count("%arg") == arrays
         if not takes_all or "jax.const" in text or "callback" in text:
             return lowered.compile()
         key = (sha256(text.encode()).digest(), lowered.in_tree, lowered.out_tree, *self._context)
