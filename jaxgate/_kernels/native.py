@@ -83,13 +83,26 @@ def _transpose_conv(
     return _conv_p.bind(*arrays, wanted=unknown, geometry=geometry)
 
 
-def _map_conv(arrays: Sequence[Array], axes: Sequence[int | None], **options: object) -> tuple[Array, int]:
+def _map_conv(
+    arrays: Sequence[Array], axes: Sequence[int | None], *, wanted: int, geometry: Geometry
+) -> tuple[Array, int]:
+    """With one kernel for all, the mapped axis joins the batch. Otherwise its entries take turns."""
     mapped = [
         None if axis is None else jnp.moveaxis(a, axis, 0) for a, axis in zip(arrays, axes, strict=True)
     ]
+    kernel_side = wanted // 2
+    if wanted != 1 and mapped[kernel_side] is None and (images := mapped[1 - kernel_side]) is not None:
+        (x_shape, kernel_shape, y_shape), count = geometry.shapes, len(images) * images.shape[1]
+        joined = geometry._replace(shapes=((count, *x_shape[1:]), kernel_shape, (count, *y_shape[1:])))
+        operands = [
+            a if axis is None else lax.collapse(images, 0, 2) for a, axis in zip(arrays, axes, strict=True)
+        ]
+        result = _conv_p.bind(*operands, wanted=wanted, geometry=joined)
+        return result.reshape(len(images), *geometry.shapes[wanted]), 0
 
     def one(slices: list[Array | None]) -> Array:
-        return _conv_p.bind(*(a if s is None else s for a, s in zip(arrays, slices, strict=True)), **options)
+        operands = (a if part is None else part for a, part in zip(arrays, slices, strict=True))
+        return _conv_p.bind(*operands, wanted=wanted, geometry=geometry)
 
     return lax.map(one, mapped), 0
 
