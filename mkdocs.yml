@@ -10,6 +10,8 @@ nav:
   - Tutorial: tutorial.md
   - Fair trials:
       - studies.md
+      - scripts.md
+      - tables.md
       - verdicts.md
       - reports.md
       - parts.md

@@ -2,6 +2,7 @@ import ipaddress
 import json
 import os
 import socket
+import sys
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,19 @@ os.environ["TFDS_DATA_DIR"] = os.path.join(_scratch.name, "tfds")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+TRIAL = [Path(__file__).with_name(name) for name in ("stats", "report", "study")]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--trial", action="store_true", help="run only the trial's quick tests, with no JAX")
+
+
+def pytest_configure(config):
+    if config.getoption("--trial"):
+        sys.modules["jax"] = None  # so that importing it fails
+        config.args, config.option.markexpr = list(map(str, TRIAL)), "not slow"
 
 
 @pytest.fixture(autouse=True, scope="session")

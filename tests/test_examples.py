@@ -1,3 +1,4 @@
+import json
 import runpy
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ def test_own_layer_study(tmp_path, monkeypatch, capsys):
     grids = [
         "tuning.grid.optimizer.learning_rate=[0.003, 0.01]",
         "arms.spatial_gate.grid.optimizer.learning_rate=[0.003]",
+        *("tuning.seeds=1", "tuning.race=0", "tuning.widen=0"),
     ]
     monkeypatch.setattr(sys, "argv", ["example", *small.split(), *grids, "only=['resnet','spatial_gate']"])
     runpy.run_path(str(Path(own_model.__file__).with_name("own_layer_study.py")), run_name="__main__")
@@ -40,10 +42,24 @@ def test_own_layer_study(tmp_path, monkeypatch, capsys):
 def test_sklearn_study(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        sys, "argv", ["example", "seeds=2", "max_seeds=4", "tuning.seeds=1", "tuning.widen=1"]
+        sys,
+        "argv",
+        ["example", "seeds=2", "max_seeds=4", "tuning.seeds=1", "tuning.race=1", "tuning.widen=1"],
     )
     runpy.run_path(str(Path(own_model.__file__).with_name("sklearn_study.py")), run_name="__main__")
     assert "relu (its baseline)" in capsys.readouterr().out and Path("runs/tanh/report.html").exists()
+
+
+@pytest.mark.slow
+def test_a_pytorch_script_goes_on_trial_as_the_manual_shows(cli, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    example = Path(own_model.__file__).with_name("torch_script")
+    assert (example / "study.toml").read_text() in (example.parents[1] / "docs/scripts.md").read_text()
+    monkeypatch.chdir(example)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    small = ["tuning=null", "lr=0.3", "dropout=0", "seeds=1", "max_seeds=null", "trial.timeout=null"]
+    cli("study", "study.toml", *small, "--out", tmp_path)
+    assert all(arm["mean"] > 0.8 for arm in json.loads((tmp_path / "results.json").read_text())["arms"])
 
 
 def test_language_model_study_ends_in_a_report(tmp_path, capsys):

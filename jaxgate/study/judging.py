@@ -132,6 +132,10 @@ def judge_scores(
     paired, planned = _pairing(
         trials, pairs, rule, scores.can_be_paired and not unpaired, in_rounds=seeds is not None
     )
+    if paired and scores.paired_by_row and is_file:
+        warnings.append(
+            "Each row is taken for one seed. If the arms' runs have nothing in common, add --unpaired."
+        )
     if not paired and not unpaired:
         why = "The arms do not have the same seeds" if scores.can_be_paired else "Nothing pairs the runs"
         warnings.append(

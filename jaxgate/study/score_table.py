@@ -79,6 +79,7 @@ class Scores:
     in_percent: bool  # whether they were written with "%". They are held as shares
     task_column: str = ""
     warnings: list[str] = field(default_factory=list)
+    paired_by_row: bool = False
 
 
 @cache
@@ -325,7 +326,8 @@ def _by_column(sheet: _Sheet, asked: Columns) -> Scores:
     )
     lists = [[trial["metrics"][scores.metric] or 0 for trial in trials] for trials in scores.trials.values()]
     were_sorted = all(len(set(each)) > 4 and each in (sorted(each), sorted(each)[::-1]) for each in lists)
-    scores.can_be_paired |= not were_sorted
+    if not scores.can_be_paired and not were_sorted and len(set(map(len, lists))) == 1:
+        scores.can_be_paired, scores.paired_by_row = True, True
     return scores
 
 

@@ -4,6 +4,7 @@ import csv
 from html.parser import HTMLParser
 
 import numpy as np
+import pytest
 
 from jaxgate._io.storage import FORMAT, write_json
 from jaxgate.report import write_report
@@ -70,6 +71,18 @@ def make_record(scores, looks=None, metric="rmse", direction="minimize", margin=
 def report(folder, record):
     write_json(folder / "study.json", record)
     return write_report(folder)
+
+
+def assert_holds(now, before):
+    """Every stored field is still there, with its value."""
+    if isinstance(before, dict):
+        for key, value in before.items():
+            assert_holds(now[key], value)
+    elif isinstance(before, list):
+        for item_now, item_before in zip(now, before, strict=True):
+            assert_holds(item_now, item_before)
+    else:
+        assert now == (pytest.approx(before, rel=1e-9) if isinstance(before, float) else before)
 
 
 def read_csv(path):

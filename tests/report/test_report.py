@@ -20,7 +20,7 @@ from jaxgate.report import (
     write_report,
 )
 from jaxgate.stats import StoppingRule
-from tests.report.studies import make_record, noisy, read_csv, read_page, report
+from tests.report.studies import assert_holds, make_record, noisy, read_csv, read_page, report
 
 SCORES = {
     "old": noisy(2.0, 12),
@@ -38,18 +38,6 @@ def every_form(folder, results, capsys):
     for name in ("results.md", "results.tex", "arms.csv", "comparisons.csv", "seeds.csv"):
         forms[name] = (folder / name).read_text(encoding="utf-8")
     return forms
-
-
-def assert_holds(now, before):
-    """Every stored field is still there, with its value."""
-    if isinstance(before, dict):
-        for key, value in before.items():
-            assert_holds(now[key], value)
-    elif isinstance(before, list):
-        for item_now, item_before in zip(now, before, strict=True):
-            assert_holds(item_now, item_before)
-    else:
-        assert now == (pytest.approx(before, rel=1e-9) if isinstance(before, float) else before)
 
 
 @pytest.mark.usefixtures("with_figures")

@@ -13,6 +13,7 @@ from jaxgate.report import write_report
 from jaxgate.study import run_study
 from jaxgate.training import train
 from tests.helpers import final_variables, metric_lines
+from tests.report.studies import assert_holds
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -27,9 +28,7 @@ def test_a_stored_study_reports_and_scores_as_it_did(stored, cli):
     folder, before = stored
     (comparison,) = write_report(folder)["comparisons"]
     del before["comparisons"][0]["sentence"]
-    for key, value in before["comparisons"][0].items():
-        expected = list(map(pytest.approx, value)) if key == "intervals" else pytest.approx(value)
-        assert comparison[key] == expected, key
+    assert_holds(comparison, before["comparisons"][0])
     arm = before["arms"][1]
     (scored,) = cli("eval", folder / arm["run"], "--seed", 1, "--json", as_json=True)["seeds"]
     assert scored["test_loss"] == pytest.approx(arm["seeds"][1]["test_loss"], 1e-4)
