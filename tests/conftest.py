@@ -30,13 +30,20 @@ settings.load_profile("seeded")
 TRIAL = [Path(__file__).with_name(name) for name in ("stats", "report", "study")]
 
 
+class NoJax:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        if name == "jax":
+            raise ModuleNotFoundError("the trial must not import JAX", name=name)
+
+
 def pytest_addoption(parser):
     parser.addoption("--trial", action="store_true", help="run only the trial's quick tests, with no JAX")
 
 
 def pytest_configure(config):
     if config.getoption("--trial"):
-        sys.modules["jax"] = None  # so that importing it fails
+        sys.meta_path.insert(0, NoJax)
         config.args, config.option.markexpr = list(map(str, TRIAL)), "not slow"
 
 

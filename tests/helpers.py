@@ -16,6 +16,7 @@ from jaxgate.study.progress import StudyProgress
 from jaxgate.training import open_run
 from jaxgate.training.objective import TrainerObjective
 from jaxgate.training.preparing import prepare_run
+from tests.files import contents as contents
 
 
 class Tiny(nn.Module):
@@ -58,13 +59,6 @@ def checked(study):
     return TrainerObjective(
         plan, epath.Path("nowhere"), False, False, StudyProgress(plan, shown=False)
     ).check()
-
-
-def contents(folder):
-    """Every file's bytes and time of change."""
-    return {
-        path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()
-    }
 
 
 def write_config(path, changes=None):

@@ -103,12 +103,15 @@ def _can_be_set(character: str) -> bool:
     return character <= _LAST_ACCENTED and bool(_ACCENTED_LETTER.fullmatch(decomposed))
 
 
-def _latex_text(text: str) -> str:
+def _settable(text: str) -> str:
     """A character that pdflatex lacks is named."""
     composed = unicodedata.normalize("NFC", one_line(text))
-    known = "".join(letter if _can_be_set(letter) else f"(U+{ord(letter):04X})" for letter in composed)
+    return "".join(letter if _can_be_set(letter) else f"(U+{ord(letter):04X})" for letter in composed)
+
+
+def _latex_text(text: str) -> str:
     words = []
-    for word in known.split():
+    for word in _settable(text).split():
         pieces = [word] if len(word) <= _SHORT else _PIECE_OF_A_LONG_WORD.findall(word)
         words.append(r"\penalty500{}".join("".join(_ESCAPES.get(c, c) for c in piece) for piece in pieces))
     return re.sub("-(?=-)", "-{}", " ".join(words))  # two hyphens would become a dash
@@ -116,7 +119,7 @@ def _latex_text(text: str) -> str:
 
 def to_latex(table: Table, notes: Sequence[str] = ()) -> str:
     """For `\\input`, in a float or not. Long text wraps, and a table that is still too wide shrinks."""
-    columns = list(zip(table.header, *table.rows, strict=True))
+    columns = [list(map(_settable, column)) for column in zip(table.header, *table.rows, strict=True)]
     numeric = [all(map(is_number_cell, cells)) for _, *cells in columns]
     lengths = [max(map(len, column)) for column in columns]
     wraps = [
@@ -138,9 +141,7 @@ def to_latex(table: Table, notes: Sequence[str] = ()) -> str:
     pages: dict[int, list[str]] = {}
     height = 0.0
     for row in table.rows:
-        height += max(
-            1, 1.5 * max(len(_latex_text(text).replace(r"\penalty500{}", "")) for text in row) / width
-        )
+        height += max(1, 1.5 * max(len(_settable(text)) for text in row) / width)
         pages.setdefault(int(height // _MOST_LINES), []).append(line(row))
     specifiers = "".join(
         f"p{{{0.55 * min(width, size):.1f}em}}" if wrapped else "r" if is_numeric else "l"

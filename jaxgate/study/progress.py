@@ -26,6 +26,7 @@ class StudyProgress:
         self._name, self._metric, self._rule, self._shown = plan.name, plan.file.metric, plan.rule, shown
         self._stage = "checking the arms"
         self._verdicts: list[Judged] = []
+        self._shares = False  # whether every score so far lies between 0 and 1
         self._done = 0  # trials, with those that an earlier command finished
         self._left = 0  # to the study's end, should no comparison settle on the way
         self._later = 0  # those of them that belong to later stages
@@ -86,9 +87,9 @@ class StudyProgress:
         self._under_way, self._pace = trials_done, seconds_per_trial
         self._show()
 
-    def looked(self, verdicts: list[Judged], later: int) -> None:
+    def looked(self, verdicts: list[Judged], shares: bool, later: int) -> None:
         """Shows the comparisons as they stand after a look."""
-        self._verdicts, self._left = verdicts, later
+        self._verdicts, self._shares, self._left = verdicts, shares, later
         self._show(now=True, with_verdicts=True)
 
     def _headline(self) -> str:
@@ -118,7 +119,7 @@ class StudyProgress:
         )
         if outcome.low is None or outcome.high is None:
             return line
-        units = Units.for_metric(self._metric, shares=False, resolution=(outcome.high - outcome.low) or 1)
+        units = Units.for_metric(self._metric, self._shares, resolution=(outcome.high - outcome.low) or 1)
         return f"{line} ({units.interval(outcome.low, outcome.high)})"
 
     def _show(self, now: bool = False, with_verdicts: bool = False) -> None:

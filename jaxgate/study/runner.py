@@ -14,7 +14,7 @@ from jaxgate.config.tables import Overrides
 from jaxgate.errors import RunError, TrialError
 from jaxgate.report import StudyResults, analyse_record, write_report
 from jaxgate.report.record import ArmRecord, TrialResult, arms_in
-from jaxgate.report.verdicts import Judged, judge, rival_name
+from jaxgate.report.verdicts import Judged, are_shares, judge, rival_name
 from jaxgate.report.wording import exploratory_notice
 from jaxgate.study.engines import Engine, open_engine
 from jaxgate.study.jobs import Job
@@ -158,7 +158,9 @@ class _Study:
                 name for each in judged if not each.finished for names in arms_in(each.pair) for name in names
             }
             arms = [arm for arm in arms if arm.name in unsettled]
-            self._progress.looked(judged, later=len(arms) * (len(plan.final_seeds) - look))
+            self._progress.looked(
+                judged, are_shares(record), later=len(arms) * (len(plan.final_seeds) - look)
+            )
             if not arms:
                 break
         record["warnings"] += warnings + self._failure_warnings()

@@ -13,6 +13,7 @@ from scipy import stats
 from jaxgate import InputError
 from jaxgate.cli import judge, report
 from jaxgate.study import judge_scores
+from tests.files import contents
 from tests.report.studies import noisy
 
 SCORES = {"old": noisy(0.9, 12), "new": noisy(0.99, 12, seed=1), "same": noisy(0.9, 12, seed=2)}
@@ -38,8 +39,7 @@ def verdicts(results):
 
 
 def files():
-    paths = filter(Path.is_file, Path("out").rglob("*"))
-    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
+    return contents(Path("out"))
 
 
 @pytest.fixture(autouse=True)

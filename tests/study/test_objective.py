@@ -22,7 +22,7 @@ from jaxgate.errors import RunError
 from jaxgate.report import write_report
 from jaxgate.study import dry_run, load_study, run_study
 from jaxgate.study.grids import next_value
-from tests.helpers import contents
+from tests.files import contents
 from tests.study import objectives
 from tests.study.objectives import CALLS, STUDY, bowl
 
