@@ -70,11 +70,13 @@ def centred_conv(
 def pooled_conv(
     x: Array, kernel: Array, strides: Sequence[int], padding: Padding, **options: PyTree
 ) -> Array:
-    """A convolution with a 3x3 kernel at stride 1, padded by 0 or 1, and then a 2x2 max pool."""
-    border = int(padding[0][0])
+    """A 3x3 convolution at stride 1, padded alike above and to the left, and then a 2x2 max pool."""
+    (top, bottom), (left, right) = (map(int, pair) for pair in padding)
     if native.applies(x, kernel) and not any(width % _PANEL for width in kernel.shape[2:]):
-        return native.pooled_conv(*_varying_alike(x, kernel), border)
-    y = (centred_conv if border else any_conv)(x, kernel, strides, padding, **options)
+        size = ((x.shape[1] + top + bottom) // 2 - 1, (x.shape[2] + left + right) // 2 - 1)
+        return native.pooled_conv(*_varying_alike(x, kernel), top, size)
+    is_centred = {top, bottom, left, right} == {1}
+    y = (centred_conv if is_centred else any_conv)(x, kernel, strides, padding, **options)
     return lax.reduce_window(y, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
 
 

@@ -114,21 +114,22 @@ batching.primitive_batchers[_conv_p] = _map_conv
 mlir.register_lowering(_conv_p, mlir.lower_fun(_call_conv, multiple_results=False))
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(2,))
-def pooled_conv(x: Array, kernel: Float[Array, "3 3 channels features"], border: int) -> Array:
-    """A 3x3 convolution, padded by `border`, and a 2x2 max pool. Both widths must be multiples of 16."""
-    return _pooled_forward(x, kernel, border)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def pooled_conv(x: Array, kernel: Array, border: int, pooled_size: tuple[int, ...]) -> Array:
+    """A 3x3 convolution and a 2x2 max pool, as `cpp/pooled.h` has them. Widths are multiples of 16."""
+    return _pooled_forward(x, kernel, border, pooled_size)[0]
 
 
-def _pooled_forward(x: Array, kernel: Array, border: int) -> tuple[Array, tuple[Array, ...]]:
-    rows, columns = (length // 2 + border - 1 for length in x.shape[1:3])
-    y, winners = call(
-        "pooled_conv", [(len(x), rows, columns, kernel.shape[-1])] * 2, x, kernel, border=border
-    )
+def _pooled_forward(
+    x: Array, kernel: Array, border: int, pooled_size: tuple[int, ...]
+) -> tuple[Array, tuple[Array, ...]]:
+    y, winners = call("pooled_conv", [(len(x), *pooled_size, kernel.shape[-1])] * 2, x, kernel, border=border)
     return y.astype(x.dtype), (x, kernel, winners)
 
 
-def _pooled_backward(border: int, saved: tuple[Array, ...], grad: Array) -> tuple[Array, Array]:
+def _pooled_backward(
+    border: int, pooled_size: tuple[int, ...], saved: tuple[Array, ...], grad: Array
+) -> tuple[Array, Array]:
     x, kernel, winners = saved
     batch, rows, columns, features = grad.shape
     (full,) = call("unpool", [(batch, 2 * rows, 2 * columns, features)], grad, winners)

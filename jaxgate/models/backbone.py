@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax.typing import Dtype, Initializer
 from jaxtyping import Array, Float
 
-from jaxgate._kernels.conv import centred_conv, pooled_conv
+from jaxgate._kernels.conv import pooled_conv
 from jaxgate._kernels.switch import at_least_float32, wide_type
 from jaxgate.config.components import accepts
 from jaxgate.layers import BatchNorm
@@ -260,12 +260,11 @@ class ScreenNet(Backbone):
         x = nn.relu(Whitening(self.dtype, name="whitening")(x))
         for stage in (1, 2, 3):
             width = self.width * 2 ** (stage - 1)
-            side = min(x.shape[1:3])
-            # Unpadded, the first map of CIFAR is 14x14 and not 15x15, which spares attention a quarter.
-            padding = 0 if stage == 1 and side >= 16 else 1
-            layer = partial(nn.Conv, width, (3, 3), padding=padding, use_bias=False, dtype=self.dtype)
-            form = pooled_conv if side > 1 else centred_conv
-            x = layer(kernel_init=self.kernel_init, conv_general_dilated=form, name=f"stage{stage}_conv")(x)
+            padding = [(1, 1 + side % 2) for side in x.shape[1:3]]  # so that the pool drops no row
+            if stage == 1 and min(x.shape[1:3]) >= 16:
+                padding = [(0, 0)] * 2  # CIFAR's first map is then 14x14, where attention is still cheap
+            layer = partial(nn.Conv, use_bias=False, dtype=self.dtype, conv_general_dilated=pooled_conv)
+            x = layer(width, (3, 3), 1, padding, kernel_init=self.kernel_init, name=f"stage{stage}_conv")(x)
             x = activate(self.normalise(x, f"stage{stage}_norm", train), self.stem_activation, self.alpha)
             fields = {"features": width, "strides": 1, "name": f"stage{stage}_block1"}
             inner = max(1, width // 4) if self.bottleneck else None

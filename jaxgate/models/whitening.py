@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.linen.dtypes import promote_dtype
 from flax.typing import Dtype
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxgate._kernels.conv import any_conv
@@ -25,9 +25,16 @@ class Whitening(nn.Module):
     def __call__(self, x: FeatureMaps) -> FeatureMaps:
         if min(x.shape[1:3]) < 2:
             raise ValueError(f"screennet needs images of at least 2x2; got {x.shape[1]}x{x.shape[2]}")
-        kernel = self.variable("batch_stats", "kernel", lambda: jnp.asarray(_kernel(np.eye(4 * x.shape[-1]))))
+        kernel = self.variable("batch_stats", "kernel", _unfitted_kernel, x.shape[-1])
         operands = promote_dtype(x, kernel.value, dtype=self.dtype)
         return any_conv(*operands, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+
+
+def _unfitted_kernel(channels: int) -> Float[Array, "2 2 channels features"]:
+    """A patch's own values and their negatives, repeated to fill the channels that `_kernel` has."""
+    identity = jnp.eye(4 * channels, dtype=jnp.float32)
+    features = jnp.hstack([identity, -identity] * 2)[:, : 8 * channels + -8 * channels % 16]
+    return features.reshape(2, 2, channels, -1)
 
 
 def _kernel(components: Float[np.ndarray, "patch patch"]) -> Float[np.ndarray, "2 2 channels features"]:

@@ -95,18 +95,19 @@ def test_winograd_convolution(batch, height, width, channels, features, padding)
 
 
 @settings(max_examples=5)
-@given(st.integers(1, 20), *[st.integers(4, 12)] * 2, *[st.sampled_from([16, 32, 48])] * 2, st.integers(0, 1))
-@example(40, 17, 19, 32, 16, 0)  # the large tiles, and more chunks than tasks
-@example(3, 2, 3, 16, 16, 1)
-def test_pooled_convolution(batch, height, width, channels, features, border):
+@given(st.integers(1, 20), *[st.integers(4, 12)] * 2, *[st.sampled_from([16, 32, 48])] * 2, PADDINGS)
+@example(40, 17, 19, 32, 16, (0, 0, 0, 0))  # the large tiles, and more chunks than tasks
+@example(3, 1, 4, 16, 16, (1, 2, 1, 1))
+def test_pooled_convolution(batch, height, width, channels, features, padding):
     x, kernel = normal(batch, height, width, channels), normal(3, 3, channels, features, seed=1)
-    height, width = height + 2 * border - 2, width + 2 * border - 2
-    shapes = [(batch, height // 2, width // 2, features)] * 2
-    y, winners = native.call("pooled_conv", shapes, x, kernel, border=border)
+    border, bottom, _, right = padding
+    height, width = height + border + bottom - 2, width + border + right - 2
+    size = (height // 2, width // 2)
+    y, winners = native.call("pooled_conv", [(batch, *size, features)] * 2, x, kernel, border=border)
 
     def windows(x, kernel):
         full = jax.lax.conv_general_dilated(
-            x, kernel, (1, 1), [(border, border)] * 2, None, None, ("NHWC", "HWIO", "NHWC")
+            x, kernel, (1, 1), [(border, bottom), (border, right)], None, None, ("NHWC", "HWIO", "NHWC")
         )
         return jnp.stack(
             [full[:, i : height - 1 + i : 2, j : width - 1 + j : 2] for i in (0, 1) for j in (0, 1)]
@@ -118,7 +119,7 @@ def test_pooled_convolution(batch, height, width, channels, features, border):
     assert_close(y, np.max(jax.jit(windows)(x, kernel), 0), "the largest")
     found, expected = (
         value_and_gradients(f, x, kernel)
-        for f in (lambda x, kernel: native.pooled_conv(x, kernel, border), at_the_winners)
+        for f in (lambda x, kernel: native.pooled_conv(x, kernel, border, size), at_the_winners)
     )
     for name, *pair in zip(("value", "value", "input", "kernel"), found, expected, strict=True):
         assert_close(*pair, name)
@@ -128,7 +129,7 @@ def test_pooled_convolution(batch, height, width, channels, features, border):
 def test_the_pool_keeps_a_nan(corner):
     x = normal(2, 4, 4, 16)
     x[0, *corner] = np.nan
-    y = native.pooled_conv(x, normal(3, 3, 16, 16), 1)
+    y = native.pooled_conv(x, normal(3, 3, 16, 16), 1, (2, 2))
     assert np.isnan(y[0, corner[0] // 2, corner[1] // 2]).all() and np.isfinite(y[1]).all()
 
 

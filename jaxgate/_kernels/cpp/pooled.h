@@ -1,4 +1,5 @@
-// A 3x3 convolution, padded by `border`, and the 2x2 max pool that follows. Channels must fill whole panels.
+// A 3x3 convolution, and the 2x2 max pool that follows it. Channels must fill whole panels. `border` zeros
+// lie above and to the left, and the rest of the padding follows from the size of the output.
 //
 // A pool's window lies within one of Winograd's tiles, so the full map is never written. `winners` says which of a
 // window's pixels was kept: 0 to 3, row by row.
@@ -52,13 +53,17 @@ INLINE void add_windows(const float* pixels, const int32_t* windows, const float
 inline ffi::Error pooled_conv_kernel_gradient(ffi::ThreadPool pool, Input input, Input pooled_grad,
                                               Input winners, Output kernel_grad, int64_t border) {
   Images x(input), y(pooled_grad);
-  direct::Padded padded{x, border};
+  Images full = y;
+  full.height *= 2, full.width *= 2;
+  const direct::Padded padded = direct::padded_input(x, full, {3, 1, border, border});
+  const Index skipped = padded.border - border;
   const Index chunk = direct::images_per_chunk(x), chunks = ceil_div(x.count, chunk);
   const Index features = y.channels, row_panels = 3 * x.panels();  // a window's row is contiguous
   const Index longest_run = std::max<Index>(16, 1536 / x.channels);  // its pixels stay in the first cache
   const Index down = padded.at(0, 1), places[4] = {0, x.channels, down, down + x.channels};
-  Offsets corners = direct::grid(chunk, y.height, y.width,
-                                 [&](Index n, Index i, Index j) { return padded.at(n, 2 * i, 2 * j); });
+  Offsets corners = direct::grid(chunk, y.height, y.width, [&](Index n, Index i, Index j) {
+    return padded.at(n, skipped + 2 * i, skipped + 2 * j);
+  });
   SlicedSums sums(chunks, features * 3 * row_panels, kWidth);
   RETURN_IF_FAILED(run_tasks(pool, sums.slices, [&](Index slice) {
     std::vector<int32_t> windows(longest_run * features);
