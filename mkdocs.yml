@@ -28,6 +28,7 @@ nav:
       - pictures.md
   - Measurements:
       - findings.md
+      - papers.md
       - performance.md
   - Reference:
       - reference/index.md

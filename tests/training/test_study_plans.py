@@ -1,3 +1,7 @@
+import json
+import re
+from pathlib import Path
+
 import pytest
 
 from jaxgate import InputError
@@ -6,6 +10,7 @@ from jaxgate.config.tables import merge
 from jaxgate.models import build_model
 from jaxgate.study import dry_run, load_study
 from jaxgate.training.timing import RunTimes, Time
+from scripts.run_tiny_studies import PAPER_STUDIES, on_digits
 from tests.helpers import TINY, Tiny
 
 STUDY = {
@@ -85,6 +90,27 @@ def test_every_bundled_config_builds_at_paper_scale(name):
     assert all(build_model(config.model, 10).num_classes == 10 for config in configs)
 
 
+def test_the_papers_page_lists_each_study_with_its_runs_and_each_has_looks_and_widening():
+    page = (Path(__file__).parents[2] / "docs" / "papers.md").read_text(encoding="utf-8")
+    listed = dict(re.findall(r"\| `jaxgate study (\w+)` \| (\d+) \|", page))
+    assert sorted(listed) == sorted(PAPER_STUDIES)
+    for name, runs in listed.items():
+        plan = load_study(name)
+        assert int(runs) == sum(len(arm.trials) * plan.tuning.seeds + plan.rule.looks[0] for arm in plan.arms)
+        assert len(plan.rule.looks) > 1 and plan.widenings and plan.tuning.race
+
+
+def test_each_depth_of_the_quotient_network_has_its_own_alpha_and_all_share_one_verdict():
+    plan = load_study("quotient_depths")
+    configs = [arm.config(arm.trials[0], (0,)) for arm in plan.arms if arm.role == "candidate"]
+    assert sorted((each.data.source, each.model.name, each.model.alpha) for each in configs) == sorted(
+        (f"tfds:{data}", f"resnet{depth}", alpha)
+        for data in ("cifar10", "cifar100", "svhn_cropped")
+        for depth, alpha in ((44, 1.8), (56, 1.7), (110, 1.5))
+    )
+    assert [pair["reference"] for pair in plan.comparisons if not pair["task"]] == ["resnet", "additive_twin"]
+
+
 @pytest.fixture
 def given_times(monkeypatch):
     """Stands in for compiling and timing an arm."""
@@ -113,9 +139,8 @@ def test_a_dry_run_times_a_real_step():
 
 @pytest.mark.parametrize("name", STUDIES)
 def test_every_bundled_study_passes_a_dry_run(cli, name, tmp_path, given_times):
-    shallow = "sweep.model.name=['resnet8']" if name == "quotient_alpha" else "model.name=resnet8"
-    offline = ["data.source=digits", *["data.mix_source=digits"] * (name == "iebn_mixed_data")]
-    output = cli("study", name, shallow, *offline, "--dry-run", "--out", tmp_path / "out")
-    assert f"All {len(load_study(name, [shallow]).arms)} arms can run" in output and " MB" in output
+    overrides = [f"{key}={json.dumps(value)}" for key, value in on_digits(name).items()]
+    output = cli("study", name, *overrides, "--dry-run", "--out", tmp_path / "out")
+    assert f"All {len(load_study(name, overrides).arms)} arms can run" in output and " MB" in output
     assert "Warning" not in output
     assert not (tmp_path / "out").exists()
