@@ -1,53 +1,107 @@
 import json
+import os
+import re
 import shutil
+import signal
+import subprocess
 
 import pytest
 
-from jaxgate.report import write_report
-from jaxgate.study import load_study, run_study
-from scripts.run_findings import FINDINGS, IN_ORDER, copy_small_records
-from tests.helpers import TINY, pixels, write_folders
+from jaxgate.study import load_study
+from scripts import run_findings
+from scripts.run_findings import FINDINGS, IN_ORDER, PAGE, ROOT, figure, interval, refreshed, report_of
+from tests.helpers import pixels, write_folders
 
-PAGE = FINDINGS.parent / "docs" / "findings.md"
-WITH_FINAL_SEEDS = [name for name in IN_ORDER if any(FINDINGS.glob(f"{name}/arms/*/final-*/records/*.npz"))]
-
-
-def arm_row(arm):
-    rate = arm["chosen"]["optimizer.learning_rate"]
-    mean, spread = (f"{100 * arm[key]:.2f}" for key in ("mean", "spread"))
-    return f"| `{arm['name']}` | {mean} | {spread} | {arm['seeds_run']} | {rate} |"
-
-
-def comparison_row(comparison):
-    mean, low, high = (f"{100 * comparison[key]:+.2f}" for key in ("mean", "low", "high"))
-    verdict = comparison["verdict"].capitalize() + ("" if comparison["finished"] else " so far")
-    pair = f"`{comparison['candidate']}` against `{comparison['reference']}`"
-    return f"| {pair} | {comparison['seeds']} | {mean} ({low} to {high}) | {verdict} |"
+INTERVAL = r"[+-]\d+\.\d\d\s+to\s+[+-]\d+\.\d\d"
+TINY_STUDY = """
+seeds = 2
+max_seeds = 4
+margin = 1e-6
+data.source = "data/cifar10"
+model = {name = "resnet8", width = 2}
+train = {epochs = 1, batch_size = 8}
+mesh = {seed = 1, data = 1}
+probes = {noise = true, noise_batch_sizes = [2], noise_draws = 2, noise_examples = 1}
+tuning = {seeds = 1, race = 0, widen = 0, grid.optimizer.learning_rate = [0.01, 0.1]}
+arms = {old = {}, new = {train.epochs = 2}}
+"""
 
 
-@pytest.mark.parametrize("name", WITH_FINAL_SEEDS)
-def test_the_page_agrees_with_the_report_that_the_records_give(name, cli, tmp_path):
-    study = shutil.copytree(FINDINGS / name, tmp_path / name)
-    cli("report", study)
-    results = json.loads((study / "results.json").read_text())
-    rows = [*map(arm_row, results["arms"]), *map(comparison_row, results["comparisons"])]
+@pytest.fixture(scope="module")
+def reports():
+    return run_findings.all_reports()
+
+
+def test_the_page_has_what_each_report_gives(reports):
     page = PAGE.read_text(encoding="utf-8")
-    assert [row for row in rows if row not in page] == []
-    assert not results["exploratory"]
+    assert page == refreshed(page, reports), "run python -m scripts.run_findings --page"
+    for kept, results in reports.items():
+        assert f"<!-- state {kept.name} -->" in page
+        assert results is None or (f"<!-- tables {kept.name} -->" in page and not results["exploratory"])
+
+
+def test_the_figures_in_prose_are_those_of_the_reports(reports):
+    results = [each for each in reports.values() if each]
+    rows = [row for each in results for row in each["comparisons"]]
+    intervals = {interval(row, prefix) for row in rows for prefix in ("", "images_")}
+    means = [arm["mean"] for each in results for arm in each["arms"]]
+    accuracies = {figure(mean, f".{digits}f") for mean in means for digits in (0, 1, 2)}
+    paragraphs = re.split(r"\n\n|\n- ", (ROOT / "README.md").read_text(encoding="utf-8"))
+    readme = " ".join(each for each in paragraphs if "docs/findings.md" in each and not each.startswith("|"))
+    assert re.search(INTERVAL, readme), "the README quotes no finding beside its link to the page"
+    for text in (readme, PAGE.read_text(encoding="utf-8")):
+        assert {" ".join(each.split()) for each in re.findall(INTERVAL, text)} <= intervals
+    assert set(re.findall(r"([\d.]+)%(?!\s+(?:interval|confidence))", readme)) <= accuracies
 
 
 @pytest.mark.parametrize("name", IN_ORDER)
-def test_each_study_is_planned_in_rounds(name):
-    assert load_study(FINDINGS / name / "study.toml").rule.looks == (5, 10, 15)
+def test_a_study_stands_alone_and_ran_under_its_file(name, reports):
+    text, plan = (FINDINGS / name / "study.toml").read_text(), load_study(FINDINGS / name / "study.toml")
+    assert not re.search(r"^base\b", text, re.MULTILINE), "a change to that recipe would stop the study"
+    assert plan.document["data"]["source"] == f"data/{name.rpartition('_')[2]}"
+    if results := reports[FINDINGS / name]:
+        assert results["protocol"] == plan.protocol
+    for file in (FINDINGS / name).rglob("*.json"):
+        assert set(re.findall(r'"source":"(.*?)"', file.read_text())) <= {plan.document["data"]["source"]}
 
 
-def test_a_study_reports_and_resumes_from_the_records_that_are_kept(tmp_path):
-    data = write_folders(tmp_path / "data", pixels(60), [0, 1] * 30)
-    study = TINY | {"seeds": 2, "data": {"source": str(data)}, "arms": {"a": {}, "b": {"train.epochs": 1}}}
-    results = run_study(study, tmp_path / "work")
-    kept = tmp_path / "kept"
-    copy_small_records(tmp_path / "work", kept, data)
+@pytest.mark.slow
+def test_a_stopped_study_reports_and_goes_on_elsewhere_from_the_records_that_are_kept(tmp_path, monkeypatch):
+    kept = tmp_path / "findings" / "tiny"
+    kept.mkdir(parents=True)
+    (kept / "study.toml").write_text(TINY_STUDY)
+
+    def run_on(machine):
+        work = tmp_path / machine
+        write_folders(work / "data" / "cifar10", pixels(60), [0, 1] * 30)
+        (work / "site").symlink_to(ROOT)
+        return run_findings.run_study(kept, work, machine, ["workers=1"])
+
+    def tables(results):
+        return refreshed("<!-- tables tiny --><!-- end -->", {kept: results})
+
+    def wait_for_a_look(process, timeout=None):
+        """Stops the study after its first look, as a user would."""
+        if timeout and run_findings.seeds_judged(tmp_path / "first" / "findings" / "tiny"):
+            monkeypatch.undo()
+            os.kill(os.getpid(), signal.SIGTERM)
+        return wait(process, timeout and 0.01)
+
+    assert "Not run yet" in tables(report_of(kept))
+    wait = subprocess.Popen.wait
+    monkeypatch.setattr(subprocess.Popen, "wait", wait_for_a_look)
+    assert run_on("first") == 128 + signal.SIGTERM
+    so_far = tables(report_of(kept))
+    assert "Unfinished: 2 seeds of up to 4" in so_far and "Inconclusive so far" in so_far
+    ended = [file.relative_to(tmp_path) for file in kept.glob(run_findings.RESULTS)]
+    shutil.rmtree(tmp_path / "first")
+
+    assert run_on("second") == 0
+    assert not any((tmp_path / "second" / file.parents[1] / "seeds" / file.stem).exists() for file in ended)
+    results = report_of(kept)
+    assert "Finished after 4 seeds" in tables(results) and "| Gradient | 2 |" in tables(results)
+    whole = json.loads((tmp_path / "second" / "findings" / "tiny" / "results.json").read_text())
+    assert results["comparisons"] == whole["comparisons"] and not whole["exploratory"]
+    assert (kept / "commits.txt").read_text().split() == ["first", "second"]
     assert not any(str(tmp_path) in file.read_text() for file in kept.rglob("*.json"))
-    assert json.loads((kept / "config.json").read_text())["data"]["source"] == "tfds:cifar10"
-    assert write_report(kept)["comparisons"] == results["comparisons"]
-    assert run_study(study, kept)["comparisons"] == results["comparisons"] and not list(kept.rglob("seeds"))
+    assert json.loads(next(kept.rglob("run.json")).read_text())["config"]["data"]["source"] == "data/cifar10"
