@@ -12,7 +12,6 @@ from jaxgate.config.tables import (
     MAX_DEPTH,
     Overrides,
     Table,
-    apply_overrides,
     check_depth,
     merge,
     name_objects,
@@ -107,7 +106,9 @@ def load_document(source: ConfigSource, overrides: Overrides = ()) -> Table:
     document = _load(source, Path(), new_base=bases[-1] if bases else None)
     for key, value in pairs:
         if key != "base":
-            document = apply_overrides(document, {key: value})
+            for part in reversed(key.split(".")):
+                value = {part: value}
+            document = merge(document, value)
     return name_objects(document)
 
 

@@ -105,13 +105,3 @@ def parse_override(text: str) -> tuple[str, Json]:
     if names_a_path and not isinstance(parsed, str | list):  # a folder may be called 2024
         return key, value
     return key, parsed
-
-
-def apply_overrides(document: Table, overrides: Overrides) -> Table:
-    """A copy of `document` with each override laid over it in turn."""
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(parse_override, overrides)
-    for key, value in pairs:
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        document = merge(document, value)
-    return document

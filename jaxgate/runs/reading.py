@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from etils import epath
 from pydantic import BaseModel, TypeAdapter, ValidationError
@@ -23,15 +22,6 @@ class _EveryDescription(BaseModel):
     preprocessing: dict[str, Json]
     inputs: dict[str, Json]
     environments: list[Environment]
-
-
-@dataclass(frozen=True)
-class RunOutcome:
-    """What a run has found so far: its run.json, the values that it trains, and each seed that has ended."""
-
-    description: RunDescription
-    parameters: int
-    seeds: dict[int, EndedSeed]
 
 
 def _migrated_description(stored: Json, folder: epath.Path) -> RunDescription:
@@ -112,16 +102,6 @@ def read_ended_seeds(folder: epath.Path, seeds: Iterable[int], batch_size: int) 
             if summary["seed"] in not_found:
                 ended[summary["seed"]] = EndedSeed(summary, epochs[summary["seed"]])
     return ended
-
-
-def read_outcome(folder: epath.Path) -> RunOutcome:
-    """The run in `folder`. Raises InputError if there is none, or too little of it is intact."""
-    description = read_description(folder)
-    if "parameters" not in description:
-        raise InputError(f"{folder / 'results.json'} is missing or damaged; repeat the command to rebuild it")
-    config = description["config"]
-    seeds = read_ended_seeds(folder, config["seeds"], config["train"]["batch_size"])
-    return RunOutcome(description, description["parameters"], seeds)
 
 
 def read_predictions(folder: epath.Path, seed: int) -> Predictions | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 import jax
 import numpy as np
@@ -25,7 +26,6 @@ from jaxgate.runs.shapes import Epoch, Score
 from jaxgate.training.feeds import DataWait, TrainingFeed
 from jaxgate.training.preparing import PreparedRun
 from jaxgate.training.program import Carry, Totals, empty_totals
-from jaxgate.training.progress import Watcher
 from jaxgate.training.step import TrainState
 
 # The host queues about this much work, a stretch, before it waits for the device and looks for a signal.
@@ -36,6 +36,32 @@ _BATCHES_FOR_STATISTICS = 50
 OnMetrics = Callable[[dict[str, Json]], object]
 
 log = logging.getLogger(__name__)
+
+
+class Watcher(Protocol):
+    """Whatever wants to know how a run is getting on."""
+
+    def laid_out(self, description: str) -> None:
+        """Called before the first step, with the layout that was chosen and the reason."""
+
+    def stepped(self, steps_left: int, seconds_per_step: float) -> None:
+        """Called about once a second. Both figures count the steps of single seeds."""
+
+    def epoch_done(self, epoch: Epoch) -> None:
+        """Called with the latest epoch of one of the seeds."""
+
+
+class Unwatched:
+    """The watcher of a run that nobody watches."""
+
+    def laid_out(self, description: str) -> None:
+        """Does nothing."""
+
+    def stepped(self, steps_left: int, seconds_per_step: float) -> None:
+        """Does nothing."""
+
+    def epoch_done(self, epoch: Epoch) -> None:
+        """Does nothing."""
 
 
 @dataclass

@@ -44,8 +44,8 @@ from jaxgate.study.plan import Arm
 from jaxgate.study.progress import StudyProgress
 from jaxgate.study.workers import core_count
 from jaxgate.training import pretrained, sizes
+from jaxgate.training.loop import Unwatched, Watcher
 from jaxgate.training.preparing import PreparedRun, prepare_run
-from jaxgate.training.progress import Unwatched, Watcher
 from jaxgate.training.run import train_prepared
 from jaxgate.training.study_cost import estimate_needs
 

@@ -1,7 +1,8 @@
 """A run from start to finish: claim the folder, pick up each seed, train what remains."""
 
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
 
 import numpy as np
 from etils import epath
@@ -27,14 +28,37 @@ from jaxgate.runs.claims import (
 )
 from jaxgate.runs.ledger import Ledger
 from jaxgate.runs.records import SeedRecord
-from jaxgate.runs.shapes import RunResults
+from jaxgate.runs.shapes import Epoch, RunResults
 from jaxgate.training import pretrained, sizes
 from jaxgate.training.layouts import settle_layout
-from jaxgate.training.loop import Loop, OnMetrics, Saver
+from jaxgate.training.loop import Loop, OnMetrics, Saver, Watcher
 from jaxgate.training.preparing import PreparedRun, prepare_run
-from jaxgate.training.progress import RunProgress, Watcher
 
 log = logging.getLogger(__name__)
+
+
+@dataclass
+class RunProgress:
+    """Shows one run's progress on a line."""
+
+    line: ProgressLine
+    total_steps: int  # over all its seeds
+    batch_size: int
+    latest_epoch: str = ""
+
+    def laid_out(self, description: str) -> None:
+        log.info(description)
+
+    def epoch_done(self, epoch: Epoch) -> None:
+        self.latest_epoch = f", epoch {epoch['epoch']} loss {epoch['train_loss']:.3f}"
+        if "validation_accuracy" in epoch:
+            self.latest_epoch += f" validation {epoch['validation_accuracy']:.1%}"
+
+    def stepped(self, steps_left: int, seconds_per_step: float) -> None:
+        rate = self.batch_size / seconds_per_step
+        time_left = timedelta(seconds=round(steps_left * seconds_per_step))
+        share_done = 1 - steps_left / self.total_steps
+        self.line.update(share_done, f"{rate:,.0f} images/s, {time_left} left{self.latest_epoch}")
 
 
 def train(

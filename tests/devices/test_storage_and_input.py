@@ -19,7 +19,7 @@ from jaxgate.runs import records as manifests
 from jaxgate.runs.checkpoints import SeedCheckpoints
 from jaxgate.training import feeds as waiting
 from jaxgate.training import train
-from jaxgate.training.progress import RunProgress
+from jaxgate.training.run import RunProgress
 from tests.helpers import pixels, tiny, write_folders
 
 
