@@ -65,9 +65,13 @@ def shrunk(file: Path, work: Path) -> bytes:
     return packed.getvalue()
 
 
-def seeds_judged(folder: Path) -> int:
+def record_of(folder: Path) -> dict:
     file = folder / "study.json"
-    return len(json.loads(file.read_bytes())["seeds"]) if file.exists() else 0
+    return json.loads(file.read_bytes()) if file.exists() else {"seeds": [], "complete": False}
+
+
+def seeds_judged(folder: Path) -> int:
+    return len(record_of(folder)["seeds"])
 
 
 def keep_records(out: Path, kept: Path, work: Path) -> int:
@@ -90,6 +94,8 @@ def keep_records(out: Path, kept: Path, work: Path) -> int:
 
 def run_study(kept: Path, work: Path, commit: str, overrides: list[str]) -> int:
     """Goes on with the study whose records are in `kept`. Returns its exit status, or that of a stop."""
+    if record_of(kept)["complete"]:
+        return 0
     folder = Path("findings", kept.name)
     shutil.copytree(kept, work / folder, dirs_exist_ok=True)  # another machine may have added to them
     command = [sys.executable, "-m", "jaxgate", "study", folder / "study.toml", *overrides]

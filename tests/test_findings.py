@@ -102,6 +102,7 @@ def test_a_stopped_study_reports_and_goes_on_elsewhere_from_the_records_that_are
     assert "Finished after 4 seeds" in tables(results) and "| Gradient | 2 |" in tables(results)
     whole = json.loads((tmp_path / "second" / "findings" / "tiny" / "results.json").read_text())
     assert results["comparisons"] == whole["comparisons"] and not whole["exploratory"]
+    assert run_on("third") == 0 and not (tmp_path / "third" / "findings").exists()
     assert (kept / "commits.txt").read_text().split() == ["first", "second"]
     assert not any(str(tmp_path) in file.read_text() for file in kept.rglob("*.json"))
     assert json.loads(next(kept.rglob("run.json")).read_text())["config"]["data"]["source"] == "data/cifar10"
