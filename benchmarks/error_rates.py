@@ -86,12 +86,16 @@ def unpaired(number: int, gain: float, noise: Noise, runs: tuple[int, int]) -> t
     return judge_scores({"old": old, "new": new}, "old", MARGIN), statistics.mean(runs)
 
 
-def tasks(number: int, gain: float, noise: Noise) -> tuple[StudyResults, float]:
-    """Three tasks with unequal noise, on which the candidate gains 0.5, loses 0.5 and ties."""
+def tasks(number: int, gain: float, noise: Noise, shared: float = 0) -> tuple[StudyResults, float]:
+    """Three tasks with unequal noise, on which the candidate gains 0.5, loses 0.5 and ties.
+
+    `shared` is the correlation of a seed's luck between the tasks.
+    """
 
     def objective(trial: Trial) -> float:
         arm, task = trial.settings["arm"], trial.settings["task"]
-        draw = normal(random.Random(f"{number} {arm} {task} {trial.seed}"))
+        draw = math.sqrt(1 - shared) * normal(random.Random(f"{number} {arm} {task} {trial.seed}"))
+        draw += math.sqrt(shared) * normal(random.Random(f"{number} {arm} {trial.seed}"))
         return (88 + arm * (gain + (0.5, -0.5, 0)[task]) + (0.5, 1, 3)[task] * SD * draw) / 100
 
     study = {"objective": objective, "arms": {"old": {"arm": 0}, "new": {"arm": 1}}, "tasks.task": [0, 1, 2]}
@@ -134,6 +138,7 @@ SCENES = {
     "unpaired_few_noisy": partial(unpaired, runs=(20, 5)),
     "unpaired_many_noisy": partial(unpaired, runs=(5, 20)),
     "tasks": tasks,
+    "correlated_tasks": partial(tasks, shared=0.5),
     "guards": guards,
 }
 

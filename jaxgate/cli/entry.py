@@ -72,7 +72,7 @@ def _failure(error: BaseException) -> _Failure | None:
     if isinstance(error, Interrupted):
         return _Failure(128 + error.signal_number, str(error))
     if isinstance(error, KeyboardInterrupt):
-        return _Failure(130, "interrupted; the same command resumes from the last checkpoint")
+        return _Failure(130, "interrupted; the same command goes on from what was saved")
     if isinstance(error, InputError):
         return _Failure(2, f"error: {error}")
     hosts = sys.modules.get("jaxgate.devices.hosts")  # not imported here, since that would load JAX

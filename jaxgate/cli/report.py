@@ -47,12 +47,8 @@ def print_results(results: "StudyResults", out: str | None, requirement: str | N
             output.print()
             print_table(table.header, [list(map(one_line, row)) for row in table.rows])
     output.print()
-    lines = [
-        each["sentence"]
-        for row in results["comparisons"]
-        if row["task"] is None
-        for each in (row, *row["guards"])
-    ]
+    lines = [row["sentence"] for row in results["comparisons"] if row["task"] is None]
+    lines += [guard["sentence"] for row in results["comparisons"] for guard in row["guards"]]
     lines += [*wording.advice(results), *(f"Warning: {warning}" for warning in results["warnings"])]
     lines += [wording.exploratory_notice(results), f"Report: {out.rstrip('/')}/report.html" if out else ""]
     reasons = unmet(results, requirement) if requirement else []

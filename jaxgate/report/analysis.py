@@ -162,7 +162,7 @@ def _warnings(record: StudyRecord, arms: list[ArmResult]) -> Iterator[str]:
             )
         yield from (f"{arm['name']}: {warning}" for warning in arm["setup"].get("warnings", ()))
         for edge in wording.open_edges(arm):
-            yield f"{arm['name']}: {edge}. Widen the grid, or raise tuning.widen so that it grows by itself."
+            yield f"{arm['name']}: {edge}. Try values past it, or for a grid raise tuning.widen."
     used: dict[str, set[str]] = {}
     for environment in (each for arm in arms for each in arm["setup"].get("environments", ())):
         for name, version in {**environment["versions"], "device": environment.get("device", "")}.items():
@@ -173,12 +173,16 @@ def _warnings(record: StudyRecord, arms: list[ArmResult]) -> Iterator[str]:
 
 def unmet(results: StudyResults, requirement: str) -> list[str]:
     """Why "better" or "no-worse" is not shown for every candidate against its baselines, with every guard."""
-    rows = [row for row in results["comparisons"] if row["kind"] == "baseline" and row["task"] is None]
+    rows = [row for row in results["comparisons"] if row["kind"] == "baseline"]
     reasons, margin = [] if rows else ["There is no candidate."], results["margin"]
     for row in rows:
         worst = row["low"] if results["protocol"]["direction"] == "maximize" else row["high"] and -row["high"]
         no_worse = row["verdict"] != "worse" and margin and worst is not None and worst > -margin
-        if row["verdict"] != "better" and not (requirement == "no-worse" and no_worse):
+        if (
+            row["task"] is None
+            and row["verdict"] != "better"
+            and not (requirement == "no-worse" and no_worse)
+        ):
             reasons.append(row["sentence"])
         reasons += [guard["sentence"] for guard in row["guards"] if guard["verdict"] != "holds"]
     return reasons

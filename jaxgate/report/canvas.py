@@ -250,7 +250,8 @@ def _mark_x_axis(axes: Axes, places: dict[float | str, float], log_x: bool) -> N
         labels = [shorten(name, _NAME_WIDTH) for name in names]
         axes.set_xticks([places[name] for name in names], labels, rotation=90, size=7)
     elif log_x:
-        wide = numbers[-1] >= 8 * numbers[0] > 0
+        middle, least, most = numbers[(len(numbers) - 1) // 2], numbers[0], numbers[-1]
+        wide = most >= 8 * least > 0 and middle < most / 3  # evenly spread values keep a linear axis
         axes.set_xscale("log" if wide else "linear")
         steps = (1, 3) if wide and numbers[-1] < 300 * numbers[0] else (1,)
         axes.xaxis.set_major_locator(

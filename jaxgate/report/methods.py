@@ -91,11 +91,14 @@ def _arms(results: StudyResults, own_facts: dict[str, list[str]]) -> Iterator[st
     yield _bullets(items)
 
 
-def _search(arm: ArmResult) -> str:
+def _search(arm: ArmResult, from_ranges: bool) -> str:
     def values_of(key: str) -> str:
-        return ", ".join(dict.fromkeys(code(trial["values"][key]) for trial in arm["trials"]))
+        values = [trial["values"][key] for trial in arm["trials"]]
+        if from_ranges and all(type(value) in (int, float) for value in values):
+            return f"from {code(min(values))} to {code(max(values))}"
+        return "= " + ", ".join(dict.fromkeys(map(code, values)))
 
-    tried = "; ".join(f"{code(key)} = {values_of(key)}" for key in arm["chosen"])
+    tried = "; ".join(f"{code(key)} {values_of(key)}" for key in arm["chosen"])
     text = f"{code(arm['name'])} tried {counted(len(arm['trials']), 'point')} ({tried})"
     text += f", and kept {series(_assignments(arm['chosen']))}"
     if rivals := arm["rivals"]:
@@ -129,7 +132,7 @@ def _tuning(results: StudyResults) -> Iterator[str]:
     if plan.get("widen"):
         sentences.append(f"A grid could grow up to {counted(plan['widen'], 'time')} past an edge that won.")
     yield " ".join([*sentences, f"That made {trials} tuning trials in all."])
-    yield _bullets(map(_search, arms))
+    yield _bullets(_search(arm, bool(plan.get("ranges"))) for arm in arms)
 
 
 def _rule(results: StudyResults) -> Iterator[str]:
@@ -169,7 +172,8 @@ def _rule(results: StudyResults) -> Iterator[str]:
     if family < len(rows):
         sentences.append(
             "The overall difference is the mean of the tasks' differences, with Satterthwaite's degrees of "
-            "freedom. The tasks' own verdicts were a second family, with a level of 5% of its own."
+            "freedom. Where the seeds' means over the tasks varied more than that allows, those means were "
+            "tested. The tasks' own verdicts were a second family, with a level of 5% of its own."
         )
     if any(row["low"] is None for row in rows):
         sentences.append(
@@ -191,14 +195,10 @@ def _rule(results: StudyResults) -> Iterator[str]:
 def _effects(results: StudyResults) -> Iterator[str]:
     units, items = Units.of(results), []
     for row in results["comparisons"]:
-        item = (
-            f"{code(row['candidate'])} against "
-            f"{code(row['reference'])}{markdown_text(wording.on_task(row))}: "
-        )
-        item += (
-            f"{row['verdict']} after "
-            f"{counted(row['seeds'], 'seed')}{', and not finished' * (not row['finished'])}"
-        )
+        pair = f"{code(row['candidate'])} against {code(row['reference'])}"
+        item = f"{pair} {markdown_text(wording.on_task(row))}".rstrip()
+        item += f": {row['verdict']} after {counted(row['seeds'], 'seed')}"
+        item += ", and not finished" * (not row["finished"])
         if row["mean"] is not None:
             item += f". The difference was {units.difference(row['mean'])}{' points' * units.percent}"
             item += f" (interval: {units.interval(row['low'], row['high'])})" * (row["low"] is not None)

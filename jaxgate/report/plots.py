@@ -11,6 +11,7 @@ from jaxgate.report import canvas
 from jaxgate.report.canvas import Group, Point, Row, shorten
 from jaxgate.report.details import CURVES
 from jaxgate.report.metrics import Units
+from jaxgate.report.record import arms_in
 from jaxgate.report.results import ClassResult, ComparisonResult, LookResult, StudyResults
 from jaxgate.report.tables import standard_error
 from jaxgate.report.wording import MOST_CLASSES_SHOWN, differing_classes, on_task
@@ -125,12 +126,15 @@ def _tuning(results: StudyResults) -> Figure | None:
     tried = [item for arm in results["arms"] for trial in arm["trials"] for item in trial["values"].items()]
     keys_with_text = {key for key, value in tried if type(value) not in (int, float)}
     points: dict[str, list[Point]] = {arm["name"]: [] for arm in results["arms"]}
+    rows = [row for row in results["comparisons"] if row["task"] is not None]
+    tasks = {name: on_task(row) for row in rows for name in arms_in(row)[0]}
     for arm in results["arms"]:
         for trial in arm["trials"]:
             if trial["score"] is not None:
                 mean, error = units.scale * trial["score"], units.scale * (standard_error(trial) or 0)
                 for key, value in trial["values"].items():
                     title = f"validation {shorten(units.name)}{' (%)' * units.percent} by {key}"
+                    title += tasks.get(arm["name"], "")
                     x = shorten(str(value)) if key in keys_with_text else value
                     points[arm["name"]].append(Point(title, x, mean, mean - error, mean + error))
         points[arm["name"]].sort()

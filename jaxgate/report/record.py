@@ -58,6 +58,7 @@ class TuningTrial(TypedDict):
     score: float | None  # the mean of the study's metric; None if any seed failed
     diverged: int  # the seeds that failed
     scores: NotRequired[list[float | None]]  # one for each tuning seed that it ran
+    error: NotRequired[str]  # why the first of those that failed gave no result
     accuracy: NotRequired[float | None]  # the means of these two, where the trials give them
     loss: NotRequired[float | None]
 
@@ -159,7 +160,7 @@ class StudyRecord(TypedDict):
     registrations: list[Registration]  # oldest first; the result is exploratory unless the first is in force
     warnings: list[str]
     doubts: NotRequired[list[str]]  # reasons, beyond a changed protocol, why the result is exploratory
-    failures: NotRequired[dict[str, dict[str, str]]]  # by run and seed, why a trial gave no result
+    timeouts: NotRequired[list[str]]  # hashes of the trials that ran out of time, with settings and limit
     # For a table: every score ever judged here, by metric, arm and seed, so that none comes back changed.
     judged: NotRequired[dict[str, dict[str, dict[str, float | None]]]]
 

@@ -68,15 +68,14 @@ def _judge_guards(record: StudyRecord, rule: StoppingRule) -> Iterator[tuple[int
     """A guard is a comparison in which the candidate gets the limit as a head start. All are one family."""
     protocol = record["protocol"]
     scores: dict[str, np.ndarray] = {}
-    entries: dict[tuple[int, str], list[tuple[str, str]]] = {}
+    entries: dict[tuple[int, str], tuple[str, str]] = {}
     for metric, limit in protocol["guards"].items():
         plain, sign = _scores_by_arm(record, metric), -np.sign(limit)
         for index, pair in enumerate(protocol["comparisons"]):
-            if pair["kind"] == "baseline" and pair["task"] is None:
-                for ours, theirs in arms_in(pair):
-                    names = f"{metric}\0candidate\0{ours}", f"{metric}\0reference\0{theirs}"
-                    scores[names[0]], scores[names[1]] = sign * (plain[ours] - limit), sign * plain[theirs]
-                    entries.setdefault((index, metric), []).append(names)
+            (ours, theirs), *other_tasks = arms_in(pair)
+            if pair["kind"] == "baseline" and not other_tasks:  # a guard must hold on each task
+                names = entries[index, metric] = f"{metric}\0ours\0{ours}", f"{metric}\0theirs\0{theirs}"
+                scores[names[0]], scores[names[1]] = sign * (plain[ours] - limit), sign * plain[theirs]
     rule = StoppingRule.from_looks(rule.looks, None, paired=rule.paired, uneven=rule.uneven)
     for (index, metric), outcome in zip(entries, rule.judge(scores, entries.values()), strict=True):
         limit = protocol["guards"][metric]

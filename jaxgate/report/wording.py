@@ -181,7 +181,7 @@ def guard_sentence(pair: Pair, guard: GuardResult) -> str:
     return (
         f"Guard {guard['verdict']}: the {guard['metric']} of {pair['candidate']} {claim[guard['verdict']]} "
         f"{abs(guard['limit']):g} {'higher' if guard['limit'] > 0 else 'lower'} than that of "
-        f"{pair['reference']}{f' ({size})' if size else ''}."
+        f"{pair['reference']}{on_task(pair)}{f' ({size})' if size else ''}."
     )
 
 

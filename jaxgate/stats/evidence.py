@@ -4,6 +4,7 @@ A *gain* is a difference with its sign turned so that more is better. An end tha
 """
 
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -12,7 +13,7 @@ import numpy as np
 from scipy.special import bdtrc, ndtr
 
 from jaxgate.stats.bounds import normal_bounds, t_bound
-from jaxgate.stats.paired import Comparison, compare, compare_overall, compare_unpaired
+from jaxgate.stats.paired import Comparison, compare, compare_overall, compare_unpaired, with_shared_luck
 
 _ABOVE_ZERO = math.ulp(0)  # all that a sign test shows of a gain
 
@@ -59,8 +60,17 @@ class Evidence(NamedTuple):
         return -math.inf, math.inf
 
 
+def _shuffled(*samples: np.ndarray) -> list[np.ndarray]:
+    """In an order that is random, but depends on the scores alone: a table may have been sorted by them."""
+    ordered = [np.sort(scores) for scores in samples]
+    random = np.random.default_rng(zlib.crc32(np.nan_to_num(np.concatenate(ordered)).tobytes()))
+    return [random.permutation(scores) for scores in ordered]
+
+
 def weigh(candidate: np.ndarray, reference: np.ndarray, sign: int, paired: bool) -> Evidence:
-    """NaN marks a failed run. Unpaired runs that need a sign test are matched in their order."""
+    """NaN marks a failed run. For a sign test, unpaired runs are matched at random."""
+    if not paired:
+        candidate, reference = _shuffled(candidate, reference)
     ours, theirs = candidate[: len(reference)], reference[: len(candidate)]
     we_failed, they_failed = np.isnan(ours), np.isnan(theirs)
     finished = ~(we_failed | they_failed)
@@ -74,6 +84,11 @@ def weigh(candidate: np.ndarray, reference: np.ndarray, sign: int, paired: bool)
     # Shares of failed runs, over a common denominator. Equal shares favour neither arm.
     excess = len(samples[0]) * len(candidate) - len(samples[1]) * len(reference)
     return Evidence(plain, wins + other, losses + own, int(excess > 0), int(excess < 0))
+
+
+def _overall(tasks: Sequence[Evidence]) -> Comparison | None:
+    found = [task.comparison for task in tasks if task.comparison]
+    return compare_overall(found) if len(found) == len(tasks) else None
 
 
 class Contest:
@@ -106,9 +121,22 @@ class Contest:
         )
 
     def evidence(self, seeds: int) -> Evidence:
-        """Of the chosen settings, over all the tasks."""
-        comparisons, *counts = zip(*(self._weigh(*pair, seeds) for pair in self._pairs), strict=True)
-        return Evidence(compare_overall(comparisons) if all(comparisons) else None, *map(sum, counts))
+        """Of the chosen settings, over all the tasks. A seed wins or loses once, by its mean over them."""
+        tasks = [self._weigh(*pair, seeds) for pair in self._pairs]
+        if len(tasks) == 1:
+            return tasks[0]
+        sides = [[self._scores[arm][:seeds] for arm in side] for side in zip(*self._pairs, strict=True)]
+        ours, theirs = (np.array(list(zip(*side, strict=False))).reshape(-1, len(tasks)).T for side in sides)
+        together = weigh(ours.mean(0), theirs.mean(0), self.sign, self._paired)
+        overall = _overall(tasks)
+        apart = _overall([weigh(*task, self.sign, self._paired) for task in zip(ours, theirs, strict=True)])
+        if overall and apart and together.comparison:
+            overall = with_shared_luck(overall, apart, together.comparison)
+        return together._replace(
+            comparison=overall,
+            own_failures=sum(task.own_failures for task in tasks),
+            other_failures=sum(task.other_failures for task in tasks),
+        )
 
     def _hurdles(
         self, own: str, other: str, bounds: Sequence[float], index: int

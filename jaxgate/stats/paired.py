@@ -216,9 +216,7 @@ def compare_unpaired(baseline: np.ndarray, candidate: np.ndarray) -> Comparison:
 
 
 def compare_overall(tasks: Sequence[Comparison]) -> Comparison:
-    """The mean of the tasks' differences. The tasks are fixed and weigh alike."""
-    if len(tasks) == 1:
-        return tasks[0]
+    """The mean of the tasks' differences, if their luck is independent. They are fixed and weigh alike."""
     mean = sum(task.mean for task in tasks) / len(tasks)
     wins, losses = sum(task.wins for task in tasks), sum(task.losses for task in tasks)
     counted = Comparison(min(task.seeds for task in tasks), mean, wins, losses)
@@ -226,6 +224,17 @@ def compare_overall(tasks: Sequence[Comparison]) -> Comparison:
         return replace(counted, note="a task with one seed gives no interval")
     variances = [(task.standard_error / len(tasks)) ** 2 for task in tasks]
     return _tested_as_a_sum(counted, variances, [task.freedom or 1 for task in tasks])
+
+
+def with_shared_luck(overall: Comparison, apart: Comparison, together: Comparison) -> Comparison:
+    """Widens an overall comparison where a seed's luck is shared between the tasks.
+
+    On the seeds that all tasks have, `apart` is the same comparison, and `together` is that of the seeds'
+    means over the tasks. The latter is right at any correlation, but has fewer degrees of freedom.
+    """
+    if not (overall.spread and together.freedom and 0 < apart.standard_error < together.standard_error):
+        return overall
+    return _tested(overall, overall.spread * together.standard_error / apart.standard_error, together.freedom)
 
 
 def holm(p_values: Sequence[float | None]) -> list[float | None]:

@@ -164,7 +164,7 @@ class Calls(Objective):
     @cached_property
     def _function(self) -> Callable[[Trial], Json]:
         named = self.plan.file.objective
-        function = Command(named) if isinstance(named, list) else resolve(named or "")
+        function = Command(named, self.plan.file.metric) if isinstance(named, list) else resolve(named or "")
         if not callable(function):
             raise InputError(f"objective: {named!r} is not callable")
         return function
@@ -327,6 +327,9 @@ class Calls(Objective):
             elif not only_finished:
                 raise RunError(f"{_result_file(run, seed)} is missing or damaged; repeat the command")
         return results
+
+    def changes(self, batch: Batch) -> list[str]:
+        return codes.change_warnings(cast(Json, read_checked(self.folder / batch.run / CALLS_FILE)))
 
     def setup(self, batch: Batch) -> Setup:
         named = self.plan.file.objective

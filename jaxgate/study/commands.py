@@ -34,6 +34,7 @@ class Command:
     """Runs once for each trial, and gives what the trial scored."""
 
     words: list[str]
+    metric: str = "accuracy"
 
     @property
     def names(self) -> set[str]:
@@ -98,6 +99,8 @@ class Command:
         for line in _last_lines(output, start):
             with suppress(ValueError, RecursionError):
                 return json.loads(line) if line.startswith("{") else float(line)
+            if line.startswith("{") and self.metric in line:  # or an earlier epoch's line would be scored
+                raise ChildProcessError(f"the command printed {line[:80]}, which is not JSON; use json.dumps")
         raise ChildProcessError(
             f"the command wrote no scores.json, and no line of {output} is a number or a JSON object"
         )

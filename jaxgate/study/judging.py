@@ -31,7 +31,8 @@ from jaxgate.study.grids import describe
 from jaxgate.study.logbook import Logbook, Past, read_past
 from jaxgate.study.plan import check_guards, with_overall
 from jaxgate.study.schema import MAX_ARMS
-from jaxgate.study.score_table import UNNAMED, Columns, Scores, clean_name, read_scores
+from jaxgate.study.score_table import UNNAMED, Columns, Scores, read_scores
+from jaxgate.study.sheets import clean_name
 
 MAX_COMPARISONS = 500  # apart from those of single tasks
 _SAME_SCORE = 1e-14  # relative; a spreadsheet keeps 15 digits
@@ -151,7 +152,7 @@ def judge_scores(
         tuning={},
         guards=guards,
         paired=paired,
-        step_down=True,
+        step_down=True,  # unless the folder began under the rule of format 2
         margin_is_default=margin is None,
     )
     fields = {

@@ -104,7 +104,7 @@ class Logbook:
         }
         self.record = record = cast(StudyRecord, fields | blank | fields)
         record["doubts"] = list(earlier.get("doubts", [])) if earlier else [_RECORD_LOST] * past.binds
-        record["failures"] = earlier.get("failures", {}) if earlier else {}
+        record["timeouts"] = earlier.get("timeouts", []) if earlier else []
         if earlier and past.binds:
             record["registrations"] = list(earlier["registrations"]) or [_as_first_run(earlier)]
         registrations = record["registrations"]
@@ -151,7 +151,7 @@ class Logbook:
         record = self.record
         if self._earlier is not None and self._earlier["complete"] and not final:
             growing: Json = {
-                key: cast(Json, record)[key] for key in ("format", "registrations", "doubts", "failures")
+                key: cast(Json, record)[key] for key in ("format", "registrations", "doubts", "timeouts")
             }
             record = self._earlier | growing
         text = json_text(record)

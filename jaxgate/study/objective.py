@@ -113,6 +113,10 @@ class Objective(ABC):
     def setup(self, batch: Batch) -> Setup:
         """How an arm's test scores were made."""
 
+    @abstractmethod
+    def changes(self, batch: Batch) -> list[str]:
+        """A sentence for each change of code that was accepted in the batch's folder."""
+
     def allows(self, arm: Arm, values: Point) -> bool:
         """Whether a point that widening proposes is a valid setting."""
         return True

@@ -7,17 +7,17 @@ from collections import defaultdict
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
-from jaxgate._io.storage import Location, as_path, write_file
+from jaxgate._io.storage import Location, as_path, digest, write_file
 from jaxgate._types import Json
 from jaxgate.config.files import ConfigSource
 from jaxgate.config.tables import Overrides
 from jaxgate.errors import RunError, TrialError
 from jaxgate.report import StudyResults, analyse_record, write_report
-from jaxgate.report.record import ArmRecord, TrialResult, arms_in
+from jaxgate.report.record import ArmRecord, Setup, TrialResult, arms_in
 from jaxgate.report.verdicts import Judged, are_shares, judge, rival_name
 from jaxgate.report.wording import exploratory_notice
 from jaxgate.study.engines import Engine, open_engine
-from jaxgate.study.jobs import Job
+from jaxgate.study.jobs import Ending, Job, out_of_time
 from jaxgate.study.logbook import Logbook, Past, read_past
 from jaxgate.study.objective import Batch, Objective, in_blocks, objective_of
 from jaxgate.study.plan import Plan, load_study
@@ -121,6 +121,10 @@ def run_plan(plan: Plan, out: Location | None, accept_code_change: bool, show_pr
         )
 
 
+def _limited(job: Job) -> str:
+    return digest([job.key, job.timeout])
+
+
 class _Study:
     """A study under way. Started again, it takes the same steps, and finds their stored results."""
 
@@ -128,7 +132,10 @@ class _Study:
         self._objective, self._engine, self._logbook = objective, engine, logbook
         self._plan, self._progress = objective.plan, objective.progress
         self._results: dict[str, dict[int, TrialResult]] = defaultdict(dict)  # by run and seed
-        self._failures = logbook.record["failures"]
+        # A trial that raised is tried again by the next command. One that hung would only hang again.
+        self._timeouts = logbook.record["timeouts"]
+        if objective.accept_code_change:
+            self._timeouts.clear()
         self._last_trace = ""
 
     def run(self) -> None:
@@ -138,7 +145,7 @@ class _Study:
         try:
             tuned, warnings = tune(plan, self._score, self._objective.allows)
         except TrialError as error:  # a whole arm has failed, so the next command tries again
-            self._failures.clear()
+            self._timeouts.clear()
             self._store()
             error.add_note(self._last_trace)
             raise
@@ -190,9 +197,6 @@ class _Study:
 
     def _score(self, batches: list[Batch], may_fail: bool = True) -> list[list[TrialResult]]:
         """The result of each trial. Those that have none are run, in blocks by seed."""
-        for batch in batches:
-            for text, error in self._failures.get(batch.run, {}).items():
-                self._results[batch.run][int(text)] = TrialResult(seed=int(text), metrics={}, error=error)
         wanted = self._unknown(batches)
         own_jobs = {batch.run: self._objective.jobs(batch) for batch in wanted}
         first_seeds = {
@@ -203,7 +207,10 @@ class _Study:
             if (batch.run, seed) in first_seeds:
                 seeds, job = first_seeds[batch.run, seed]
                 job.may_fail, job.block = may_fail, batch.seeds.index(seed) * self._objective.may_drift
-                jobs[job] = batch.run, seeds
+                if job.timeout and _limited(job) in self._timeouts:
+                    self._fail(batch.run, seeds, out_of_time(job.timeout))
+                else:
+                    jobs[job] = batch.run, seeds
 
         self._progress.plan(sum(len(batch.seeds) for batch in wanted), sum(job.trials for job in jobs))
         returned: dict[str, dict[int, Json]] = defaultdict(dict)
@@ -211,10 +218,10 @@ class _Study:
             for job, ending in endings:
                 run, seeds = jobs[job]
                 returned[run] |= dict.fromkeys(seeds, ending.value)
-                for seed in seeds if ending.how != "finished" else ():
-                    self._results[run][seed] = TrialResult(seed=seed, metrics={}, error=ending.message)
-                    self._failures.setdefault(run, {})[str(seed)] = ending.message
-                    self._last_trace = ending.trace
+                if ending.how != "finished":
+                    self._fail(run, seeds, ending)
+                if ending.how == "timeout":
+                    self._timeouts.append(_limited(job))
                     self._store()
                 self._progress.finish(job.trials)
 
@@ -225,6 +232,11 @@ class _Study:
         for batch, results in zip(ended, read, strict=True):
             self._results[batch.run] |= zip(batch.seeds, results, strict=True)
         return [[self._results[batch.run][seed] for seed in batch.seeds] for batch in batches]
+
+    def _fail(self, run: str, seeds: tuple[int, ...], ending: Ending) -> None:
+        error = ending.message.replace(f"{self._objective.folder}/", "")  # a report may be published
+        self._results[run] |= {seed: TrialResult(seed=seed, metrics={}, error=error) for seed in seeds}
+        self._last_trace = ending.trace
 
     def _unknown(self, batches: list[Batch]) -> list[Batch]:
         """The batches, with only those seeds whose results have not been read."""
@@ -246,8 +258,16 @@ class _Study:
             rivals=tuned.rivals,
             seeds_run=len(scores),
             scores=scores,
-            setup=self._objective.on_primary(lambda: self._objective.setup(batch)),
+            setup=self._objective.on_primary(lambda: self._setup(batch, tuned)),
         )
+
+    def _setup(self, batch: Batch, tuned: Tuned) -> Setup:
+        setup = self._objective.setup(batch)
+        tuning = [Batch(batch.arm, trial["values"], (), "validation") for trial in tuned.trials]
+        changes = [
+            change for each in tuning if self._objective.keeps for change in self._objective.changes(each)
+        ]
+        return setup | {"warnings": [*setup["warnings"], *(f"in tuning, {each}" for each in changes[:1])]}
 
     def _failure_warnings(self) -> list[str]:
         errors = [

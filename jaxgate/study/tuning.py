@@ -73,7 +73,8 @@ def _as_tuning_trial(values: Point, results: list[TrialResult], metric: str) -> 
     trial = TuningTrial(values=values, score=mean(metric), diverged=scores.count(None), scores=scores)
     if any("accuracy" in result["metrics"] and "loss" in result["metrics"] for result in results):
         trial |= {"accuracy": mean("accuracy"), "loss": mean("loss")}
-    return trial
+    errors = [result["error"] for result in results if "error" in result]
+    return trial | {"error": errors[0]} if errors else trial
 
 
 def _race(plan: Plan, batches: dict[str, list[Batch]], score: Scorer) -> dict[str, Tuned]:
@@ -99,7 +100,7 @@ def _race(plan: Plan, batches: dict[str, list[Batch]], score: Scorer) -> dict[st
             ]
             ranked[name] = sorted(filter(gains, trials[name]), key=rank)
             if not ranked[name]:
-                cause = scored[0][0].get("error", "no score is finite")
+                cause = trials[name][0].get("error", "no score is finite")
                 raise TrialError(f"every point that {name} tried has failed. At the first, {cause}")
         family = sum(pair["task"] is None for pair in plan.comparisons)
         doubt = doubts({name: list(map(gains, own)) for name, own in ranked.items()}, family)

@@ -17,7 +17,7 @@ from jaxgate._io.locking import when_free
 from jaxgate._io.storage import digest, find_files, write_json
 from jaxgate._types import Json
 from jaxgate.config import Config, DataConfig, ProbeConfig
-from jaxgate.config.code import CONSENT, Watched
+from jaxgate.config.code import CONSENT, Watched, change_warnings
 from jaxgate.config.components import no_effect
 from jaxgate.config.references import attach, resolve
 from jaxgate.config.tables import differences
@@ -361,6 +361,10 @@ class TrainerObjective(Objective):
 
     def setup(self, batch: Batch) -> Setup:
         return read_setup(self.folder / batch.run, batch.values)
+
+    def changes(self, batch: Batch) -> list[str]:
+        folder = self.folder / batch.run
+        return change_warnings(read_description(folder)) if is_run(folder) else []
 
     def measure(self) -> Needs:
         runs = []

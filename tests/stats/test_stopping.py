@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -212,13 +213,34 @@ def test_unpaired_runs_get_welchs_interval(seed, runs):
     assert (outcome.low, outcome.high) == pytest.approx(tuple(expected))
 
 
-def test_an_overall_difference_weighs_its_tasks_alike():
-    tasks = [two_arms(0.01, 8, spread=0.001), two_arms(-0.004, 8, seed=1, spread=0.005)]
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_an_overall_difference_weighs_its_tasks_alike(seed):
+    tasks = [two_arms(0.01, 8, spread=0.001), two_arms(-0.004, 8, seed=seed, spread=0.005)]
     scores = {f"{arm}{index}": values for index, task in enumerate(tasks) for arm, values in task.items()}
     (outcome,) = StoppingRule(8, margin=None).judge(scores, [[("new0", "old0"), ("new1", "old1")]])
     first, second = (task["new"] - task["old"] for task in tasks)
-    expected = stats.ttest_ind(first / 2, -second / 2, equal_var=False).confidence_interval()
+    test = stats.ttest_rel if np.cov(first, second)[0, 1] > 0 else partial(stats.ttest_ind, equal_var=False)
+    expected = test(first / 2, -second / 2).confidence_interval()
     assert (outcome.low, outcome.high) == pytest.approx(tuple(expected))
+
+
+def test_copies_of_a_task_are_no_more_evidence_than_one():
+    scores, rule = two_arms(0.001, 8), StoppingRule(8, margin=None)
+    (one,), (copies,) = rule.judge(scores, PAIR), rule.judge(scores, [PAIR * 5])
+    assert (copies.low, copies.high, copies.wins) == pytest.approx((one.low, one.high, one.wins))
+
+
+def test_the_order_of_unpaired_runs_decides_nothing():
+    random, rule, words = np.random.default_rng(0), StoppingRule(10, margin=None, paired=False), []
+    for _ in range(300):
+        old, new = random.normal(0.9, 0.003, (2, 10))
+        new[0] = np.nan
+        (mixed,), (ranked,) = (
+            rule.judge({"old": order(old), "new": order(new)}, PAIR) for order in (np.array, np.sort)
+        )
+        assert mixed == ranked
+        words.append(ranked.word)
+    assert words.count("inconclusive") >= 285
 
 
 def test_a_verdict_waits_for_a_rival_only_if_it_hangs_on_it():

@@ -1,6 +1,5 @@
 """A command as the objective."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -44,8 +43,29 @@ def test_tuning_survives_a_point_that_crashes_and_one_that_hangs():
     assert [trial["diverged"] for trial in results["arms"][0]["trials"]] == [1, 0, 1]
     assert results["comparisons"][0]["verdict"] == "better"
     assert Path("out", results["arms"][0]["run"], "seed_0/stdout.txt").read_text().startswith("epoch 1")
-    failures = str(json.loads(Path("out/study.json").read_text())["failures"])
-    assert "math domain error" in failures and "over trial.timeout" in failures
+    crashed, _, hung = results["arms"][0]["trials"]
+    assert "math domain error" in crashed["error"] and "over trial.timeout" in hung["error"]
+
+
+@pytest.mark.slow
+def test_a_trial_that_hung_runs_again_only_under_other_settings_or_another_limit():
+    code = "import sys, time; open('calls', 'a').write('x'); time.sleep(float(sys.argv[1])); print(0.5)"
+    study = {"objective": [sys.executable, "-S", "-c", code, "{wait}"], "seeds": 1, "trial.timeout": 2}
+    study["arms"] = {"old": {"wait": 0}, "new": {"wait": 600}}
+    for overrides, calls, mean in [
+        ([], 2, None),
+        ([], 2, None),
+        (["trial.timeout=2.5"], 3, None),
+        (["arms.new.wait=0.01"], 4, 0.5),
+    ]:
+        assert run_study(study, "out", overrides)["arms"][1]["mean"] == mean
+        assert len(Path("calls").read_text()) == calls
+
+
+def test_a_score_that_is_printed_as_a_python_dict_is_not_passed_over():
+    with pytest.raises(ChildProcessError, match="not JSON"):
+        call("print(0.5); print({'accuracy': 0.9})")
+    assert call("print(0.5); print({'device': 'cpu'})") == 0.5
 
 
 def test_a_setting_is_one_argument_whatever_it_holds():

@@ -295,3 +295,16 @@ def test_the_scores_are_never_overwritten():
     judged()
     with pytest.raises(InputError, match="would overwrite"):
         run(judge, "out/seeds.csv", "--baseline", "old", "--margin", "1", "--metric", "score", "--out", "out")
+
+
+def test_a_guard_must_hold_on_every_task(cli):
+    lines = ["arm,seed,dataset,accuracy,latency"]
+    for task, slower in (("x", 5), ("y", -5)):
+        for arm, latency in (("old", 10), ("new", 10 + slower)):
+            own = zip(SCORES[arm], noisy(latency, 12, seed=latency), strict=True)
+            lines += [f"{arm},{seed},{task},{score},{time}" for seed, (score, time) in enumerate(own)]
+    Path("tasks.csv").write_text("\n".join(lines))
+    flags = ["--baseline", "old", "--task-column", "dataset", "--guard", "latency=+2", "--require", "better"]
+    assert "is more than 2 higher than that of old on x" in " ".join(
+        cli("judge", "tasks.csv", *flags, status=3).split()
+    )

@@ -245,16 +245,34 @@ def test_likely_slips_are_warned_of():
     ]
 
 
-def test_a_point_that_raises_ranks_last_and_is_not_tried_again(tmp_path):
+def test_a_point_that_raises_ranks_last_and_is_tried_again_by_the_next_command(tmp_path, monkeypatch):
     def crashes(trial):
-        return bowl(trial) if trial.settings["rate"] < 0.5 else CALLS.append(trial) or 1 / 0
+        return 1 / 0 if trial.settings["rate"] == 0.1 and "DISK_IS_FULL" in os.environ else bowl(trial)
 
-    results = run_study(STUDY | {"objective": crashes}, tmp_path)
-    assert all(
-        arm["chosen"] == {"rate": 0.1} and arm["trials"][-1]["score"] is None for arm in results["arms"]
-    )
-    CALLS.clear()
-    assert run_study(STUDY | {"objective": crashes}, tmp_path) == results and not CALLS
+    with monkeypatch.context() as patch:
+        patch.setenv("DISK_IS_FULL", "1")
+        for arm in run_study(STUDY | {"objective": crashes}, tmp_path)["arms"]:
+            (failed,) = (trial for trial in arm["trials"] if trial["values"] == {"rate": 0.1})
+            assert arm["chosen"] != {"rate": 0.1} and failed["score"] is None and "by zero" in failed["error"]
+    again = run_study(STUDY | {"objective": crashes}, tmp_path)
+    assert all(arm["chosen"] == {"rate": 0.1} for arm in again["arms"])
+
+
+def test_a_change_that_was_accepted_during_tuning_is_in_the_report(tmp_path, monkeypatch):
+    def stops(trial):
+        if trial.seed > 1_000_000 and Path("data.txt").read_text() == "old":
+            raise KeyboardInterrupt
+        return bowl(trial)
+
+    monkeypatch.chdir(tmp_path)
+    study = STUDY | {"objective": stops, "trial.watch": ["data.txt"]}
+    Path("data.txt").write_text("old")
+    with pytest.raises(KeyboardInterrupt):
+        run_study(study, "out")
+    Path("data.txt").write_text("new")
+    for accept in (True, False):
+        warnings = run_study(study, "out", accept_code_change=accept)["warnings"]
+        assert any("in tuning, the code has changed (data.txt)" in warning for warning in warnings)
 
 
 @pytest.mark.parametrize("failure", [lambda: math.nan, lambda: 1 / 0])

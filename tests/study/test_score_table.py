@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxgate import InputError
-from jaxgate.study import score_table
+from jaxgate.study import score_table, sheets
 from jaxgate.study.score_table import Columns, read_scores
 
 
@@ -122,8 +122,62 @@ def test_a_fault_is_named(read, content, message):
         read(content)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_BYTES", 20), ("MAX_ROWS", 1)])
-def test_size_limits(read, monkeypatch, limit, value):
-    monkeypatch.setattr(score_table, limit, value)
+@pytest.mark.parametrize(
+    ("module", "limit", "value"), [(sheets, "MAX_BYTES", 20), (score_table, "MAX_ROWS", 1)]
+)
+def test_size_limits(read, monkeypatch, module, limit, value):
+    monkeypatch.setattr(module, limit, value)
     with pytest.raises(InputError, match="over"):
         read("arm,seed,loss\na,0,1\na,1,2\n")
+
+
+EXPORT = "run_id,status,params.model,params.seed,metrics.acc\nr1,FINISHED,a,0,0.9\nr2,FINISHED,b,0,0.8\n"
+
+
+@pytest.mark.parametrize(
+    ("row", "more"),
+    [
+        ("r3,KILLED,a,1,0.5", {1: None}),
+        ("r3,crashed,a,1,0.5", {1: None}),
+        ("r3,RUNNING,a,1,0.5", {}),
+        ("r3,FAILED,a,0,0.5", {}),
+        ("r3,FINISHED,,,0.9", {}),
+    ],
+)
+def test_only_a_run_that_finished_has_a_score(read, row, more):
+    table = read(EXPORT + row)
+    assert table.scores == {"a": {0: 0.9} | more, "b": {0: 0.8}}
+    assert bool(table.warnings) != bool(more)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "seed,a,b\n1,0.9,0.7\n2,0.8,0.6\nMean,0.85,0.65\nStd,0.07,0.07",
+        "rep,a,b\n1,0.9,0.7\n2,0.8,0.6",
+        "arm,seed,acc\na,1,0.9\na,2,0.8\na,Average,0.85\nb,1,0.7\nb,2,0.6",
+        "summary,config\n"
+        + "\n".join(
+            f"\"{{'acc': {score}, 'x': nan}}\",\"{{'model': '{arm}', 'seed': {seed}}}\""
+            for arm, seed, score in [("a", 1, 0.9), ("a", 2, 0.8), ("b", 1, 0.7), ("b", 2, 0.6)]
+        ),
+    ],
+)
+def test_summaries_counters_and_dicts_are_not_taken_for_scores(read, content):
+    assert read(content, metric="acc").scores == {"a": {1: 0.9, 2: 0.8}, "b": {1: 0.7, 2: 0.6}}
+
+
+def test_a_column_that_ends_early_beside_labels_has_fewer_runs(read):
+    assert read("seed,a,b\n0,1,2\n1,,3\n2,,4").scores["a"] == {0: 1}
+    assert read("seed,a,b\n0,1,2\n1,,3").scores["a"] == {0: 1, 1: None}
+
+
+@pytest.mark.parametrize("column", ["env_id", "lr", "config.batch_size"])
+def test_rows_of_other_environments_or_settings_are_not_pooled(read, column):
+    with pytest.raises(InputError, match=f"--pool {column}"):
+        read(f"arm,seed,{column},acc\na,0,1,0.9\na,1,2,0.8\nb,0,1,0.7\nb,1,1,0.6", metric="acc")
+
+
+def test_pooled_rows_of_one_seed_count_as_one_run(read):
+    table = read("arm,seed,fold,acc\na,0,0,1\na,0,1,2\nb,0,0,3\nb,0,1,NaN", pool=["fold"])
+    assert table.scores == {"a": {0: 1.5}, "b": {0: None}}
