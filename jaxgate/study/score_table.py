@@ -122,8 +122,11 @@ def _keep_ended_runs(sheet: Sheet, asked: Columns, arm: int) -> list[str]:
     of_no_arm = (
         run and (run in parents or not name) for run, name in zip(*map(sheet.labels, (ids, arm)), strict=True)
     )
+    count = sheet.drop(of_no_arm) + _drop_summaries(sheet, seed)
+    rows_of = Counter(sheet.labels(arm))
+    count += sheet.drop(name in _SUMMARIES and rows_of[name] == 1 for name in sheet.labels(arm))
     dropped = {
-        "sums up other runs, or is of no arm,": sheet.drop(of_no_arm) + _drop_summaries(sheet, seed),
+        "sums up other runs, or is of no arm,": count,
         "has not ended": sheet.drop(state in _UNFINISHED for state in _states(sheet)),
     }
     runs = list(zip(*map(sheet.labels, (seed, arm, task)), strict=True))

@@ -155,7 +155,7 @@ def test_only_a_run_that_finished_has_a_score(read, row, more):
     [
         "seed,a,b\n1,0.9,0.7\n2,0.8,0.6\nMean,0.85,0.65\nStd,0.07,0.07",
         "rep,a,b\n1,0.9,0.7\n2,0.8,0.6",
-        "arm,seed,acc\na,1,0.9\na,2,0.8\na,Average,0.85\nb,1,0.7\nb,2,0.6",
+        "arm,seed,acc\na,1,0.9\na,2,0.8\na,Average,0.85\nb,1,0.7\nb,2,0.6\nTotal,6,3",
         "summary,config\n"
         + "\n".join(
             f"\"{{'acc': {score}, 'x': nan}}\",\"{{'model': '{arm}', 'seed': {seed}}}\""
