@@ -15,6 +15,12 @@ ALL = ("jaxgate", "flax", "torch")
 WITH_FALLBACK = (*ALL, "no C++")
 OTHER_TORCH_MODES = tuple(workers.TORCH_MODES)[1:] if workers.has_bfloat16() else ("torch.compile",)
 CPU_GROUPS = {
+    "screen": {
+        "screen": ("jaxgate", "torch", *OTHER_TORCH_MODES),
+        "screen_self": ("jaxgate",),
+        "screen_mha": ("jaxgate",),
+    },
+    "own_model": {"bn": ("jaxgate", *workers.OWN_MODEL)},
     "convolution": {
         "bn": (*ALL, *OTHER_TORCH_MODES, "no C++"),
         "iebn": (*ALL, *OTHER_TORCH_MODES),
@@ -25,6 +31,7 @@ CPU_GROUPS = {
     "sweep": {"sweep": ("jaxgate", "flax", "seed per core"), "single": ("jaxgate",)},
 }
 ACCELERATOR_GROUPS = {
+    "screen": CPU_GROUPS["screen"] | {"screen": ("jaxgate", "jaxgate bf16", *workers.TORCH_MODES)},
     "convolution": dict.fromkeys(
         ("bn", "iebn", "quotient"), ("jaxgate", "jaxgate bf16", "flax", *workers.TORCH_MODES)
     ),
@@ -35,7 +42,11 @@ ACCELERATOR_GROUPS = {
 ON_ACCELERATOR = has_accelerator_plugin() and os.environ.get("JAX_PLATFORMS") != "cpu"
 GROUPS = ACCELERATOR_GROUPS if ON_ACCELERATOR else CPU_GROUPS
 # Rates on the left are divided by rates on the right, round by round.
-PAIRS = {"overhead": (("bn", "iebn"), ("bn_projection", "quotient")), "sweep": (("sweep", "single"),)}
+PAIRS = {
+    "screen": (("screen", "screen_self"), ("screen", "screen_mha")),
+    "overhead": (("bn", "iebn"), ("bn_projection", "quotient")),
+    "sweep": (("sweep", "single"),),
+}
 
 
 def spread(values: Any, spec: str) -> str:

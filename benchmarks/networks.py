@@ -1,4 +1,4 @@
-"""The networks that are timed. Every implementation is a ResNet-20 with these options."""
+"""The networks that are timed. Each is a ResNet-20, or the screening network, with these options."""
 
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ class Network:
     quotient: bool = False
     heads: int = 0  # 1 is self-attention
     seeds: int = 1
+    screen: bool = False
 
 
 NETWORKS = {
@@ -22,6 +23,9 @@ NETWORKS = {
     "quotient": Network(projection=True, quotient=True),
     "self": Network(heads=1),
     "mha": Network(batch_size=32, heads=8),
+    "screen": Network(screen=True),
+    "screen_self": Network(screen=True, heads=1),
+    "screen_mha": Network(screen=True, heads=8),
     "single": Network(batch_size=32),
     "sweep": Network(batch_size=32, seeds=8),
 }

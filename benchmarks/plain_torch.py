@@ -93,9 +93,34 @@ class ResNet20(nn.Module):
         return self.fc(x.mean((2, 3)))
 
 
+class ScreenNet(nn.Module):
+    """Its layers have jaxgate's names. The fixed first layer is random, which takes as long as any."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("whitening", torch.randn(32, 3, 2, 2) / 12**0.5)
+        for stage, (inputs, width) in enumerate(((32, 32), (32, 64), (64, 128)), 1):
+            self.add_module(f"stage{stage}_conv", nn.Conv2d(inputs, width, 3, 1, int(stage > 1), bias=False))
+            self.add_module(f"stage{stage}_norm", nn.BatchNorm2d(width))
+            self.add_module(f"stage{stage}_block1", Block(Network(), width, width))
+        self.head = nn.Linear(128, 10)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = functional.conv2d(x, self.whitening).relu_()
+        for stage in (1, 2, 3):
+            conv, norm, block = (getattr(self, f"stage{stage}_{name}") for name in ("conv", "norm", "block1"))
+            x = functional.pad(x, (0, 1, 0, 1)) if stage == 3 else x
+            x = block(norm(functional.max_pool2d(conv(x), 2)).relu_())
+        return self.head(functional.max_pool2d(x, 4).flatten(1)) / 6
+
+
+def new_model(network: Network) -> nn.Module:
+    return ScreenNet() if network.screen else ResNet20(network)
+
+
 def initial_weights(network: Network) -> dict[str, Any]:
     torch.manual_seed(0)
-    return {name: value.numpy() for name, value in ResNet20(network).state_dict().items()}
+    return {name: value.numpy() for name, value in new_model(network).state_dict().items()}
 
 
 def memory_formats(compiled: bool) -> tuple[torch.memory_format, ...]:
@@ -120,7 +145,7 @@ def make_step(
     targets = torch.tensor(labels, dtype=torch.long, device=device)
 
     def build(layout: torch.memory_format) -> Callable[[], float]:
-        model = ResNet20(network)
+        model = new_model(network)
         model.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
         model.to(device, memory_format=layout)
         optimizer = torch.optim.SGD(model.parameters(), LEARNING_RATE, MOMENTUM, weight_decay=WEIGHT_DECAY)

@@ -24,6 +24,8 @@ VARIANTS = {
 }
 # Ways to run jaxgate on an accelerator, and the keywords of `ours.make_step` for each.
 ACCELERATOR_MODES = {"jaxgate bf16": {"bfloat16": True}, "jaxgate vmap": {"vmap": True}}
+# A model in plain Flax with jaxgate's kernels: in the trainer, and in its own step.
+OWN_MODEL = {"flax in the trainer": {"own_model": True}, "flax with fast_paths": {"fast_paths": True}}
 # The ways to run PyTorch, and the keywords of `plain_torch.make_step` for each.
 TORCH_MODES = {
     "torch": {},
@@ -32,7 +34,7 @@ TORCH_MODES = {
     "torch.compile bf16": {"compiled": True, "bfloat16": True},
 }
 MODULES = (
-    {"flax": "plain_flax"}
+    {"flax": "plain_flax", "flax with fast_paths": "plain_flax", "flax in the trainer": "ours"}
     | dict.fromkeys(TORCH_MODES, "plain_torch")
     | dict.fromkeys(("jaxgate", *VARIANTS, *ACCELERATOR_MODES), "ours")
 )
@@ -80,7 +82,7 @@ def prepare(implementation: str, name: str, weights: dict[str, Any]) -> tuple[li
     labels = random.randint(10, size=network.batch_size).astype(np.int32)
     make_step = import_module(f"benchmarks.{MODULES[implementation]}").make_step
     started = time.perf_counter()
-    keywords = (TORCH_MODES | ACCELERATOR_MODES).get(implementation, {})
+    keywords = (TORCH_MODES | ACCELERATOR_MODES | OWN_MODEL).get(implementation, {})
     _step = make_step(network, weights, images, labels, **keywords)
     compiled_in = 0.0
     if "compile" in implementation:  # it has compiled by now, once for each memory format that it tried
