@@ -28,7 +28,10 @@ Padding = str | Sequence[tuple[int, int]]
 
 def any_conv(x: Array, kernel: Array, strides: Sequence[int], padding: Padding, **options: PyTree) -> Array:
     """For any convolution of Flax's. It goes to the C++ kernels if they can serve it, and else to XLA."""
-    plain = partial(lax.conv_general_dilated, window_strides=strides, padding=padding, **options)
+
+    def plain(x: Array, kernel: Array) -> Array:
+        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+
     if not (native.applies(x, kernel) and _is_ordinary(x, kernel, strides, options)):
         return plain(x, kernel)
     output = jax.eval_shape(plain, x, kernel)  # also raises XLA's own errors

@@ -48,7 +48,7 @@ def batch_shards() -> int:
 
 def wide_type(x: Shaped[Array, "..."]) -> DTypeLike:
     """The type in which to sum `x`: float64 if it has that type and JAX allows it, or else float32."""
-    return jnp.float64 if x.dtype == jnp.float64 and jax.config.jax_enable_x64 else jnp.float32
+    return jax.dtypes.canonicalize_dtype(jnp.float64) if x.dtype == jnp.float64 else jnp.float32
 
 
 def at_least_float32(x: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -81,7 +81,9 @@ def _start_devices() -> None:
     try:
         jax.devices()
     except (RuntimeError, AssertionError) as error:  # JAX asserts if JAX_PLATFORMS names absent hardware
-        cause = str(error) or f"JAX_PLATFORMS asks for {jax.config.jax_platforms}, and none was found"
+        cause = (
+            str(error) or f"JAX_PLATFORMS asks for {jax.config.values['jax_platforms']}, and none was found"
+        )
         raise RunError(
             f"JAX cannot start its devices: {cause}. Check the driver, and that the extra for this hardware "
             "is installed: cuda13, cuda12 or tpu"

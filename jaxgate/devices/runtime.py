@@ -27,7 +27,7 @@ def cache_compilations() -> None:
         folder = private_folder("compiled")
     except OSError:
         return
-    if jax.config.jax_compilation_cache_dir is None and os.access(folder, os.W_OK):
+    if jax.config.values["jax_compilation_cache_dir"] is None and os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
         # A full disk is reported where it matters, when the run is saved.
@@ -40,7 +40,7 @@ def keep_freed_memory() -> None:
     Call this before JAX starts its threads, each of which would take an arena that cannot hold a large
     block. So the platform is judged from what is installed.
     """
-    accelerated = has_accelerator_plugin() and jax.config.jax_platforms != "cpu"
+    accelerated = has_accelerator_plugin() and jax.config.values["jax_platforms"] != "cpu"
     if platform.libc_ver()[0] == "glibc" and not accelerated:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_ARENA_MAX, 1)

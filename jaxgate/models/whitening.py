@@ -26,8 +26,8 @@ class Whitening(nn.Module):
         if min(x.shape[1:3]) < 2:
             raise ValueError(f"screennet needs images of at least 2x2; got {x.shape[1]}x{x.shape[2]}")
         kernel = self.variable("batch_stats", "kernel", _unfitted_kernel, x.shape[-1])
-        operands = promote_dtype(x, kernel.value, dtype=self.dtype)
-        return any_conv(*operands, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+        x, weights = promote_dtype(x, kernel.value, dtype=self.dtype)
+        return any_conv(x, weights, (1, 1), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC"))
 
 
 def _unfitted_kernel(channels: int) -> Float[Array, "2 2 channels features"]:
