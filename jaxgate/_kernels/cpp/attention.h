@@ -28,113 +28,77 @@ struct Head {
   Index positions, size;
 };
 
-// A block of queries in the backward pass.
+// A head's queries in the backward pass, in blocks of sixteen.
 struct Queries {
   const float *rows, *grad_rows;
-  Index count;
-  const Panel *scaled, *grad;
-  Panel log_total, expected;  // `expected` is grad . output, the weighted mean of grad . value
+  Panels scaled, grad;         // a panel for each block and channel
+  Panels log_total, expected;  // one for each block; `expected` is grad . output, the mean of grad . value
 };
-
-// Turns a block's scores into weights, and gives their largest and their total.
-INLINE void exponentiate(Panels& scores, Panel& peak_out, Panel& total_out) {
-  Panel peak = Panel::all(-INFINITY), total{};
-  for (const Panel& score : scores) peak = max(peak, score);
-  for (Panel& score : scores) {
-    Panel weight = exp2(score - peak);
-    total += weight, score = weight;
-  }
-  peak_out = peak, total_out = total;
-}
-
-// Turns scores into weights, and the weights' gradients into those of the scores.
-INLINE void through_softmax(const Queries& queries, Panels& scores, Panels& grads) {
-  const Panel log_total = queries.log_total, expected = queries.expected;
-  Panel* grad = grads.data();
-  for (Panel& score : scores) {
-    Panel weight = exp2(score - log_total);
-    score = weight, *grad = weight * (*grad - expected), ++grad;
-  }
-}
 
 // For tiny heads a general product costs more to set up than to do. Each pass here fits in the registers.
 template <int Size>
 struct Thin {
   static constexpr int kPart = std::min(Size, 4);  // the channels that one pass takes
   Head head;
-  Panels weights, score_grads;
-  std::vector<Vector> sums;  // each key's and value's gradient, not yet summed across lanes
+  Panels weights = Panels(head.positions);
 
-  explicit Thin(Head head) : head(head), weights(head.positions), score_grads(head.positions) {}
-
-  // result[j] = block . rows[j]
-  INLINE void dot(const Panel* block, const float* rows, Panel* result) const {
-    for (int first = 0; first < Size; first += kPart) {
-      Panel part[kPart];
-      UNROLLED
-      for (int d = 0; d < kPart; ++d) part[d] = block[first + d];
-      for (Index j = 0, end = head.positions; j < end; ++j) {
-        Panel sum = first ? result[j] : Panel::all(0);
-        UNROLLED
-        for (int d = 0; d < kPart; ++d) sum += part[d] * rows[j * Size + first + d];
-        result[j] = sum;
-      }
-    }
+  static INLINE Panel dot(const Panel* block, const float* row) {
+    Panel sum{};  // from 0, so that the compiler has only one way to fuse the products
+    UNROLLED
+    for (int d = 0; d < Size; ++d) sum += block[d] * row[d];
+    return sum;
   }
 
-  // block = the sum of by_key[j] * rows[j]
-  INLINE void mix(const Panel* by_key, const float* rows, Panel* block) const {
+  void forward(const Panel* query, Panel* output, Panel& peak_out, Panel& total_out) {
+    const Head head = this->head;
+    Panel block[Size], peak = Panel::all(-INFINITY), total{}, *scores = weights.data();
+    std::copy_n(query, Size, block);
+    for (Index j = 0; j < head.positions; ++j)
+      peak = max(peak, scores[j] = dot(block, head.key + j * Size));
+    for (Index j = 0; j < head.positions; ++j) total += scores[j] = exp2(scores[j] - peak);
     for (int first = 0; first < Size; first += kPart) {
-      Panel total[kPart] = {};
-      for (Index j = 0, end = head.positions; j < end; ++j) {
+      Panel sums[kPart] = {};
+      for (Index j = 0; j < head.positions; ++j) {
         UNROLLED
-        for (int d = 0; d < kPart; ++d) total[d] += by_key[j] * rows[j * Size + first + d];
+        for (int d = 0; d < kPart; ++d) sums[d] += scores[j] * head.value[j * Size + first + d];
       }
       UNROLLED
-      for (int d = 0; d < kPart; ++d) block[first + d] = total[d];
+      for (int d = 0; d < kPart; ++d) output[first + d] = sums[d];
     }
+    peak_out = peak, total_out = total;
   }
 
-  // total[j] += by_key[j] * block, where the totals of two keys lie 2 * Size apart
-  INLINE void add_outer(const Panel* by_key, const Panel* block, Vector* total) const {
-    for (int first = 0; first < Size; first += kPart) {
-      Panel part[kPart];
-      UNROLLED
-      for (int d = 0; d < kPart; ++d) part[d] = block[first + d];
-      for (Index j = 0, end = head.positions; j < end; ++j) {
-        Panel factor = by_key[j];
+  // A key at a time, so that its gradients are summed in the registers.
+  void backward(const Queries& queries, Panel* query_grad, float* key_grad, float* value_grad) {
+    const Index blocks = queries.expected.size();
+    const Panel *scaled = queries.scaled.data(), *grad = queries.grad.data();
+    Panels score_grads(blocks);
+    for (Index j = 0; j < head.positions; ++j) {
+      float key[Size], value[Size];
+      std::copy_n(head.key + j * Size, Size, key), std::copy_n(head.value + j * Size, Size, value);
+      for (Index b = 0; b < blocks; ++b) weights[b] = exp2(dot(scaled + b * Size, key) - queries.log_total[b]);
+      for (Index b = 0; b < blocks; ++b)
+        score_grads[b] = weights[b] * (dot(grad + b * Size, value) - queries.expected[b]);
+      for (int first = 0; first < Size; first += kPart) {
+        Vector key_sums[kPart] = {}, value_sums[kPart] = {};
+        for (Index b = 0; b < blocks; ++b) {
+          UNROLLED
+          for (int i = 0; i < kVectors; ++i) {
+            Vector weight = weights[b].parts[i], score_grad = score_grads[b].parts[i];
+            UNROLLED
+            for (int d = 0; d < kPart; ++d) {
+              Index at = b * Size + first + d;
+              key_sums[d] += score_grad * scaled[at].parts[i];
+              value_sums[d] += weight * grad[at].parts[i];
+              query_grad[at].parts[i] += score_grad * key[first + d];
+            }
+          }
+        }
         UNROLLED
         for (int d = 0; d < kPart; ++d) {
-          Vector sum = total[2 * Size * j + first + d];
-          UNROLLED
-          for (int i = 0; i < kVectors; ++i) sum += factor.parts[i] * part[d].parts[i];
-          total[2 * Size * j + first + d] = sum;
+          key_grad[j * Size + first + d] = sum_lanes(key_sums[d]) * (1 / kLog2E);
+          value_grad[j * Size + first + d] = sum_lanes(value_sums[d]);
         }
-      }
-    }
-  }
-
-  void forward(const Panel* query, Panel* output, Panel& peak, Panel& total) {
-    dot(query, head.key, weights.data());
-    exponentiate(weights, peak, total);
-    mix(weights.data(), head.value, output);
-  }
-
-  void backward(const Queries& queries, Panel* query_grad, float*, float*) {
-    sums.resize(head.positions * 2 * Size);
-    dot(queries.scaled, head.key, weights.data());
-    dot(queries.grad, head.value, score_grads.data());
-    through_softmax(queries, weights, score_grads);
-    mix(score_grads.data(), head.key, query_grad);
-    add_outer(score_grads.data(), queries.scaled, sums.data());
-    add_outer(weights.data(), queries.grad, sums.data() + Size);
-  }
-
-  void finish(float* key_grad, float* value_grad) {
-    for (Index j = 0; j < head.positions; ++j) {
-      for (int d = 0; d < Size; ++d) {
-        key_grad[j * Size + d] = sum_lanes(sums[j * 2 * Size + d]) * (1 / kLog2E);
-        value_grad[j * Size + d] = sum_lanes(sums[(j * 2 + 1) * Size + d]);
       }
     }
   }
@@ -160,10 +124,13 @@ struct Wide {
   }
   Target into(Panel* panels) { return {floats(panels), panel_rows.data()}; }
 
-  void forward(const Panel* query, Panel* output, Panel& peak, Panel& total) {
+  void forward(const Panel* query, Panel* output, Panel& peak_out, Panel& total_out) {
     multiply(plain(head.key), query, into(weights.data()));
-    exponentiate(weights, peak, total);
+    Panel peak = Panel::all(-INFINITY), total{};
+    for (const Panel& score : weights) peak = max(peak, score);
+    for (Panel& score : weights) total += score = exp2(score - peak);
     multiply(transposed(head.value), weights.data(), into(output));
+    peak_out = peak, total_out = total;
   }
 
   // total[key, channel] += sum over queries of by_key[key, query] * by_query[query, channel]
@@ -177,15 +144,23 @@ struct Wide {
   }
 
   void backward(const Queries& queries, Panel* query_grad, float* key_grad, float* value_grad) {
-    multiply(plain(head.key), queries.scaled, into(weights.data()));
-    multiply(plain(head.value), queries.grad, into(score_grads.data()));
-    through_softmax(queries, weights, score_grads);
-    multiply(transposed(head.key), score_grads.data(), into(query_grad));
-    add_over_queries(score_grads, queries.rows, queries.count, key_grad);
-    add_over_queries(weights, queries.grad_rows, queries.count, value_grad);
+    std::fill_n(key_grad, head.positions * head.size, 0.0f);
+    std::fill_n(value_grad, head.positions * head.size, 0.0f);
+    for (Index b = 0; b * kWidth < head.positions; ++b) {
+      const Index count = std::min(kWidth, head.positions - b * kWidth), at = b * head.size;
+      multiply(plain(head.key), &queries.scaled[at], into(weights.data()));
+      multiply(plain(head.value), &queries.grad[at], into(score_grads.data()));
+      const Panel log_total = queries.log_total[b], expected = queries.expected[b];
+      Panel* grad = score_grads.data();
+      for (Panel& score : weights) {
+        Panel weight = exp2(score - log_total);
+        score = weight, *grad = weight * (*grad - expected), ++grad;
+      }
+      multiply(transposed(head.key), score_grads.data(), into(query_grad + at));
+      add_over_queries(score_grads, queries.rows + at * kWidth, count, key_grad);
+      add_over_queries(weights, queries.grad_rows + at * kWidth, count, value_grad);
+    }
   }
-
-  void finish(float*, float*) {}
 };
 
 // Calls `work` for each head, with the kernel that suits its size and the offset at which it starts.
@@ -195,10 +170,10 @@ ffi::Error for_each_head(ffi::ThreadPool& pool, const Input& key, const Input& v
   return run_tasks(pool, shape[0], [&](Index index) {
     Index start = index * shape[1] * shape[2];
     Head head{key.typed_data() + start, value.typed_data() + start, shape[1], shape[2]};
-    if (head.size == 1) return work(Thin<1>(head), start);
-    if (head.size == 2) return work(Thin<2>(head), start);
-    if (head.size == 4) return work(Thin<4>(head), start);
-    if (head.size == 8) return work(Thin<8>(head), start);
+    if (head.size == 1) return work(Thin<1>{head}, start);
+    if (head.size == 2) return work(Thin<2>{head}, start);
+    if (head.size == 4) return work(Thin<4>{head}, start);
+    if (head.size == 8) return work(Thin<8>{head}, start);
     work(Wide(head), start);
   });
 }
@@ -228,26 +203,21 @@ inline ffi::Error attention_gradients(ffi::ThreadPool pool, Input query, Input k
                                       Output value_grad) {
   return for_each_head(pool, key, value, [&](auto kernel, Index start) {
     Index size = kernel.head.size, positions = kernel.head.positions;
-    float *key_total = key_grad->typed_data() + start, *value_total = value_grad->typed_data() + start;
-    std::fill_n(key_total, positions * size, 0.0f);
-    std::fill_n(value_total, positions * size, 0.0f);
-    Panels scaled(size), grads(size), block(size);
-    for (Index first = 0; first < positions; first += kWidth) {
-      Index count = std::min(kWidth, positions - first), at = start + first * size;
-      Queries queries{query.typed_data() + at,
-                      grad.typed_data() + at,
-                      count,
-                      scaled.data(),
-                      grads.data(),
-                      Panel::load(log_total.typed_data() + at / size, count),
-                      Panel{}};
-      read_block(queries.rows, size, count, kLog2E, scaled.data());
-      read_block(queries.grad_rows, size, count, 1, grads.data());
-      read_block(output.typed_data() + at, size, count, 1, block.data());
-      for (Index d = 0; d < size; ++d) queries.expected += grads[d] * block[d];
-      kernel.backward(queries, block.data(), key_total, value_total);
-      write_block(block.data(), size, count, query_grad->typed_data() + at);
+    Index blocks = ceil_div(positions, kWidth);
+    Queries queries{query.typed_data() + start, grad.typed_data() + start, Panels(blocks * size),
+                    Panels(blocks * size),      Panels(blocks),            Panels(blocks)};
+    Panels outputs(size), result(blocks * size);
+    for (Index b = 0; b < blocks; ++b) {
+      Index count = std::min(kWidth, positions - b * kWidth), at = b * kWidth * size;
+      read_block(queries.rows + at, size, count, kLog2E, &queries.scaled[b * size]);
+      read_block(queries.grad_rows + at, size, count, 1, &queries.grad[b * size]);
+      read_block(output.typed_data() + start + at, size, count, 1, outputs.data());
+      queries.log_total[b] = Panel::load(log_total.typed_data() + (start + at) / size, count);
+      for (Index d = 0; d < size; ++d) queries.expected[b] += queries.grad[b * size + d] * outputs[d];
     }
-    kernel.finish(key_total, value_total);
+    kernel.backward(queries, result.data(), key_grad->typed_data() + start, value_grad->typed_data() + start);
+    for (Index b = 0; b < blocks; ++b)
+      write_block(&result[b * size], size, std::min(kWidth, positions - b * kWidth),
+                  query_grad->typed_data() + start + b * kWidth * size);
   });
 }
