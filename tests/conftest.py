@@ -13,7 +13,7 @@ from hypothesis import settings
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["NO_GCE_CHECK"] = "true"
 # The tests count on those 8 devices and on their exact arithmetic, so a GPU is not used unless JAX_PLATFORMS
-# asks for it. scripts/check_gpu.sh does that, for the tests that suit one.
+# asks for it.
 if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # the tests' time goes on compiling
 os.environ["PYTHONPATH"] = os.pathsep.join(
