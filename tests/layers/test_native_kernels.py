@@ -85,6 +85,7 @@ def test_any_convolution(batch, height, width, channels, features, size, stride,
     assert_convolves(batch, height, width, channels, features, size, stride, padding)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.integers(12, 60), *[st.integers(2, 9)] * 2, *[st.sampled_from([16, 32, 80])] * 2, PADDINGS)
 @example(60, 33, 31, 16, 16, CENTRED)  # more runs of tiles than tasks
@@ -94,6 +95,7 @@ def test_winograd_convolution(batch, height, width, channels, features, padding)
     assert_convolves(batch, height, width, channels, features, 3, 1, padding)
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(st.integers(1, 20), *[st.integers(4, 12)] * 2, *[st.sampled_from([16, 32, 48])] * 2, PADDINGS)
 @example(40, 17, 19, 32, 16, (0, 0, 0, 0))  # the large tiles, and more chunks than tasks
@@ -142,6 +144,7 @@ def test_the_convolution_layer(size, strides, dtype):
     assert_matches_plain(layer.apply, random_variables(layer, x), x, tolerance=tolerance)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(st.integers(1, 3), st.integers(2, 50), st.sampled_from([1, 2, 3, 4, 8, 16, 21, 40]))
 @example(2, 300, 2)

@@ -38,6 +38,7 @@ ARMS = [
 SMALL = {"model.name": "screennet", "model.width": 8, "train.epochs": 2}
 
 
+@pytest.mark.slow
 def test_every_part_and_control_swaps_in_and_changes_the_network():
     traces = set()
     for options in [{}, *ARMS]:
