@@ -75,9 +75,8 @@ def _serve_nnx(conv: PyTree) -> None:
     def call(layer: PyTree, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if switch.native() and layer.conv_general_dilated is lax.conv_general_dilated:
             fields = vars(layer) | {"conv_general_dilated": any_conv}
-            twin: PyTree = object.__new__(type(layer))  # with the same variables, as NNX compares fields
-            vars(twin).update(fields)
-            layer = twin
+            layer = object.__new__(type(layer))  # a twin with the same variables, as NNX compares fields
+            layer.__dict__.update(fields)
         return original(layer, *args, **kwargs)
 
     conv.__call__ = call
