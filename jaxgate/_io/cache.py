@@ -127,7 +127,7 @@ def _read_array(path: Path) -> np.ndarray | None:
 
 
 def _write_array(path: Path, array: np.ndarray) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=path.stem, dir=path.parent) as scratch:  # so that it is pruned
         partial = Path(scratch, path.name)
         np.save(partial, array)
         with partial.open("ab") as file:

@@ -119,8 +119,9 @@ class ImageIndex:
         return cls(len(split), np.concatenate(hashes), np.concatenate(sketches))
 
     def originals_of(self, sketches: Int8[np.ndarray, "count sketch"]) -> list[int]:
-        """For each sketch that is a near copy, the place of its original among these sketches."""
-        ours = self.sketches.astype(np.float32) / _SKETCH_LENGTH
+        """For each sketch that is a near copy, the first place of its original among these sketches."""
+        distinct, places = np.unique(self.sketches, return_index=True, axis=0)  # a twin is no second nearest
+        ours = distinct.astype(np.float32) / _SKETCH_LENGTH
         halved_squares = (ours**2).sum(1) / 2
         originals = []
         for sketch in sketches.astype(np.float32) / _SKETCH_LENGTH if len(ours) > 1 else ():
@@ -129,7 +130,7 @@ class ImageIndex:
             closeness[best] = -np.inf
             nearest, next_nearest = np.linalg.norm(ours[[best, closeness.argmax()]] - sketch, axis=1)
             if sketch.any() and nearest < min(_NEAR, _NEARER_THAN_THE_NEXT * next_nearest):
-                originals.append(int(best))
+                originals.append(int(places[best]))
         return originals
 
     def scaled_up(self, found: int, searched: int) -> float:
@@ -161,8 +162,10 @@ def without_copies(train: "Split", scored: Iterable["Split"]) -> "Split":
             is_copy = np.isin(ImageIndex.of(train, True).hashes, ImageIndex.of(split, True).hashes)
             train = train.subset(np.flatnonzero(~is_copy))
         if len(train) and train.index.overlap_of(split.index).near_share > _MOST_NEAR:
-            originals = ImageIndex.of(train, True).originals_of(ImageIndex.of(split, True).sketches)
-            train = train.subset(np.delete(np.arange(len(train)), originals))
+            whole = ImageIndex.of(train, True)
+            originals = whole.originals_of(ImageIndex.of(split, True).sketches)
+            _, twins = np.unique(whole.sketches, return_inverse=True, axis=0)
+            train = train.subset(np.flatnonzero(~np.isin(twins, twins[originals])))
         if not len(train):
             break
     return train

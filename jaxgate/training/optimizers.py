@@ -125,7 +125,10 @@ def averaged_params(opt_state: optax.OptState, params: PyTree) -> PyTree | None:
     for state in schedule_free:  # under `optax.partition`, each holds some of the parameters
 
         def average(z: PyTree, y: PyTree, b1: Array = state.b1) -> PyTree:
-            return y if isinstance(z, optax.MaskedNode) else ((y - (1 - b1) * z) / b1).astype(y.dtype)
+            if isinstance(z, optax.MaskedNode):
+                return y
+            b1 = jnp.expand_dims(b1, range(jnp.ndim(b1), y.ndim))  # a sweep has one for each run
+            return ((y - (1 - b1) * z) / b1).astype(y.dtype)
 
         params = jax.tree.map(average, state.z, params, is_leaf=lambda z: isinstance(z, optax.MaskedNode))
     return params if schedule_free else None
@@ -251,7 +254,7 @@ class OptimizerRecipe:
             optimizer = optax.chain(optimizer, _keep_average(self.average))
         if self.accumulate > 1:
             steps = optax.MultiSteps(optimizer, self.accumulate)
-            optimizer = optax.GradientTransformationExtraArgs(steps.init, steps.update)
+            optimizer = optax.GradientTransformation(steps.init, steps.update)  # no single batch's loss
         return optax.with_extra_args_support(optimizer)
 
     def storable(self, optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
@@ -274,7 +277,8 @@ class OptimizerRecipe:
                 return recipe
             except _FAULTS as error:
                 errors.append(error)
-        raise InputError(f"the optimizer {self.name!r} cannot take a step: {errors[0]}") from errors[0]
+        hint = ". One that reads the loss cannot accumulate" * (self.accumulate > 1)
+        raise InputError(f"the optimizer {self.name!r} cannot take a step: {errors[0]}{hint}") from errors[0]
 
 
 def make_optimizer(
@@ -301,6 +305,8 @@ def make_optimizer(
     -0.01
     """
     recipe, _ = OptimizerRecipe.from_settings(Settings(config, "optimizer"))
+    with suppress(InputError):  # it may be made for one model's parameters alone
+        recipe = recipe.tried_on({"kernel": jax.ShapeDtypeStruct((2, 2), jnp.float32)})
     make = partial(recipe.make, recipe.schedule(1.0, steps_per_epoch, epochs), Roles(no_decay))
 
     def scaled(factor: ArrayLike) -> optax.GradientTransformationExtraArgs:

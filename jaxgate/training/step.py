@@ -160,19 +160,21 @@ def _takes_probabilities(loss: Loss, logits: Logits) -> bool:
 
 
 def _class_sums(logits: Logits, labels: Array, targets: Targets, loss: Loss, smoothing: float) -> Metrics:
-    counted = ~(labels < 0)
-    if loss is cross_entropy or smoothing or _takes_probabilities(loss, logits):
-        has_logit = (labels < logits.shape[-1]) & (labels == labels.astype(jnp.int32))
-        losses = loss(logits, optax.smooth_labels(targets, smoothing))
-    else:
-        has_logit, losses = counted, loss(logits, labels)
+    counted, classes = ~(labels < 0), labels.astype(jnp.int32)
+    takes_targets = loss is cross_entropy or smoothing or _takes_probabilities(loss, logits)
+    losses = loss(logits, optax.smooth_labels(targets, smoothing) if takes_targets else labels)
     if losses.shape != labels.shape:
         raise ValueError(f"the loss must have the labels' shape, {labels.shape}; got {losses.shape}")
     right = targets.any(-1) & (logits.argmax(-1) == targets.argmax(-1)) & jnp.isfinite(logits).all(-1)
+    correct, examples = (counted & right).sum(dtype=jnp.float32), counted.sum(dtype=jnp.float32)
+    if not takes_targets:  # only the loss knows what a negative label means
+        accuracy = correct * labels.size / jnp.maximum(examples, 1)
+        return {"loss": losses.sum(), "accuracy": accuracy, "examples": jnp.float32(labels.size)}
+    has_logit = (classes < logits.shape[-1]) & (labels == classes)
     return {
         "loss": jnp.where(counted, jnp.where(has_logit, losses, jnp.nan), 0).sum(),
-        "accuracy": (counted & right).sum(dtype=jnp.float32),
-        "examples": counted.sum(dtype=jnp.float32),
+        "accuracy": correct,
+        "examples": examples,
     }
 
 
@@ -196,6 +198,12 @@ def _sums(outputs: PyTree, batch: Batch, loss: Loss, smoothing: float, are_mixed
     if shape and losses.shape != shape[: losses.ndim]:  # as when [batch, 1] and [batch] have been broadcast
         raise ValueError(f"outputs of shape {shape} gave losses of shape {losses.shape}")
     return {"loss": losses.sum(), "examples": jnp.float32(losses.size)}
+
+
+def _is_sown(collection: PyTree) -> bool:
+    """`sow` appends to tuples, so such a collection would grow with each step."""
+    leaves = jax.tree.leaves(collection, lambda node: type(node) is tuple)
+    return bool(leaves) and all(type(leaf) is tuple for leaf in leaves)
 
 
 def step_keys(seed: Array, step: Array) -> tuple[Key[Array, ""], Key[Array, ""]]:
@@ -260,8 +268,8 @@ def make_train_step(
 
     Returns:
       `step(state, batch)`, which returns the next state and the metrics "loss" and, for classes,
-        "accuracy". The batch is a dict with the model's input under "image", and a "label" array. An example
-        whose class is -1 counts for nothing, and a class that has no logit makes the loss NaN.
+        "accuracy". The batch is a dict with the model's input under "image", and a "label" array. For a loss
+        that takes probabilities, a class of -1 counts for nothing, and one that has no logit gives NaN.
 
     >>> from jaxgate import create_model
     >>> from jaxgate.training import init_state
@@ -294,7 +302,8 @@ def make_train_step(
         if objective is not None:
             return device_mean(objective(outputs, batch))
         sums = device_mean(_sums(outputs, batch, loss, label_smoothing, batch_augment is not None))
-        return {name: total / sums["examples"] for name, total in sums.items() if name != "examples"}
+        examples = sums.pop("examples")
+        return {name: total / jnp.where(examples > 0, examples, 1) for name, total in sums.items()}
 
     def step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         device = 0 if axis_name is None else lax.axis_index(axis_name)
@@ -302,7 +311,7 @@ def make_train_step(
         batch = augmented(batch, augment_key, device)
         other_key, dropout_key = jax.random.split(jax.random.fold_in(model_key, device))
         rngs = {"dropout": dropout_key, "params": other_key}  # Flax serves any other stream from "params"
-        mutable = [name for name in state.variables if name != "params"]
+        mutable = [name for name, each in state.variables.items() if name != "params" and not _is_sown(each)]
 
         def forward(params: PyTree) -> tuple[Array, tuple[Metrics, Variables]]:
             variables = state.variables | {"params": params}
@@ -323,6 +332,6 @@ def make_train_step(
         updates, opt_state = update(grads, state.opt_state, state.params, **extras)
         params = optax.apply_updates(state.params, updates)
         state = state.replace(step=state.step + 1, opt_state=opt_state)
-        return state.with_variables(updated | {"params": params}), metrics
+        return state.with_variables(state.variables | updated | {"params": params}), metrics
 
     return step

@@ -82,6 +82,8 @@ def test_the_originals_of_resized_jpeg_copies_are_left_out(tmp_path):
             assert len(few.train) == 30 and "about 5% of the test images are near copies" in few.warnings
     others = [image for index, image in enumerate(smooth[:30]) if index % 2 or index >= 20]
     assert contents(read(tmp_path).train) == {image.tobytes() for image in others}
+    shutil.copytree(tmp_path / "train/cat", tmp_path / "train/cat/oversampled")
+    assert contents(read(tmp_path).train) == {image.tobytes() for image in others}
 
 
 def test_a_class_that_has_only_copies_is_refused(tmp_path):

@@ -307,3 +307,13 @@ def test_augmentation_gives_every_crop_and_flip_and_nothing_else():
         padded[i : i + 4, j : j + 4][:, ::flip].tobytes() for i, j in np.ndindex(3, 3) for flip in (1, -1)
     }
     assert {output.tobytes() for output in np.rint(outputs).astype(np.uint8)} == expected
+
+
+def test_an_optimizer_that_reads_the_loss_cannot_accumulate():
+    with pytest.raises(jaxgate.InputError, match="cannot accumulate"):
+        recipe_of(name="optax:polyak_sgd", accumulate=2).tried_on({"kernel": jnp.ones(2)})
+
+
+def test_your_own_loop_gets_an_optimizer_that_takes_no_schedule():
+    optimizer, params = make_optimizer(OptimizerConfig(name="optax:sm3")), {"kernel": jnp.ones(2)}
+    assert (optimizer.update(params, optimizer.init(params), params)[0]["kernel"] < 0).all()

@@ -1,5 +1,6 @@
 """The public step, with a user's own inputs, labels and loss."""
 
+import chex
 import flax.linen as nn
 import jax
 import numpy as np
@@ -66,6 +67,34 @@ def test_labels_that_are_no_classes_reach_a_loss_as_they_are(labels, outputs, lo
 )
 def test_classes_reach_a_loss_in_the_form_that_it_takes(loss):
     assert metrics_of([0, 1, 2, -1], 3, loss=loss) == pytest.approx({"loss": np.log(3), "accuracy": 1 / 3})
+
+
+def test_a_loss_that_takes_whole_numbers_sees_the_negative_ones():
+    assert metrics_of([-5, -3, 1, 2], 2, loss=squared_error)["loss"] == 9.75
+
+
+def test_narrow_labels_and_a_batch_of_padding_give_numbers():
+    assert metrics_of(np.uint8([5, 3, 1, 200]), 256)["loss"] == pytest.approx(np.log(256))
+    assert metrics_of([-1] * 4, 3) == {"loss": 0, "accuracy": 0}
+
+
+def test_what_a_model_sows_does_not_grow_its_state():
+    class Sower(nn.Module):
+        @nn.compact
+        def __call__(self, x, *, train):
+            self.sow("losses", "size", x.sum())
+            return nn.Dense(2)(x)
+
+    batch = {"image": np.ones((4, 2), "f"), "label": np.zeros(4, int)}
+    state = jax.eval_shape(lambda: init_state(Sower(), SGD, batch))
+    after, _ = jax.eval_shape(make_train_step(Sower(), SGD), state, batch)
+    assert jax.tree.structure(after) == jax.tree.structure(state)
+
+
+def test_a_sweep_has_averaged_weights_for_each_run():
+    optimizer = optax.contrib.schedule_free_adamw
+    states = jax.jit(jax.vmap(lambda seed: init_state(Zero(4), optimizer, TOKENS, seed)))(np.arange(3))
+    chex.assert_trees_all_close(states.averaged_params, states.params, atol=1e-6)
 
 
 def test_each_token_may_have_a_class():

@@ -73,7 +73,8 @@ def _warnings_if_intact(folder: Path) -> list[str] | None:
 
 
 def _unpack_afresh(archive: Path, folder: Path, limit: float) -> list[str]:
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+    # With the hash in its name, what a kill leaves is pruned.
+    with tempfile.TemporaryDirectory(prefix=folder.name, dir=folder.parent) as scratch:
         partial = Path(scratch) / "content"
         partial.mkdir()
         try:
