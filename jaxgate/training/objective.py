@@ -286,7 +286,7 @@ class TrainerObjective(Objective):
             return Place(executor, None if workers == "auto" else workers)
         if (
             workers == 1
-            or (workers is None and self.may_drift)
+            or (workers is None and self.may_drift and self.plan.command is None)  # it may share variables
             or jax.default_backend() != "cpu"
             or jax.device_count() > 1
         ):
