@@ -178,7 +178,7 @@ def compare(baseline_scores: ArrayLike, candidate_scores: ArrayLike) -> Comparis
         raise InputError(
             f"paired scores need two lists of one length; got {baseline.shape} and {candidate.shape}"
         )
-    if not np.isfinite([baseline, candidate]).all():
+    if not np.isfinite(np.concatenate([baseline, candidate])).all():
         raise InputError("a score is missing or not finite; StoppingRule.judge takes failed runs")
 
     differences = candidate - baseline

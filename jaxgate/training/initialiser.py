@@ -28,8 +28,8 @@ class Initialiser:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*examples)
         if any(step.effects for step in traced.eqns):  # such as a write to a reference, so it stays whole
             traced = jax.make_jaxpr(jax.jit(function))(*examples)
-        self._jaxpr, self._structure = traced.jaxpr, jax.tree.structure(shapes)
-        self._constants = traced.consts
+        self._jaxpr, self._constants = traced.jaxpr, traced.consts
+        self._shapes, self._structure = jax.tree.flatten(shapes)
         self._made_by = {made: index for index, step in enumerate(self._jaxpr.eqns) for made in step.outvars}
 
         # Results that share an operation stay together, and so do all those that are not random.
@@ -74,17 +74,19 @@ class Initialiser:
 
     def __call__(self, *arguments: np.generic) -> PyTree:
         jaxpr, device = self._jaxpr, jax.device_put(0).device
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*self._constants, *arguments], strict=True))
+        values: PyTree = dict(
+            zip([*jaxpr.constvars, *jaxpr.invars], [*self._constants, *arguments], strict=True)
+        )
         # The keys are made one operation at a time, since those are the same two or three throughout.
-        runners = [
+        runners: list[Callable[..., PyTree]] = [
             partial(_evaluate, self._keys),
             *(SharedProgram(jitted, device) for jitted in self._jitted),
         ]
         for piece, run in zip([self._keys, *self._pieces], runners, strict=True):
             values |= zip(piece.outvars, run(*(values[each] for each in piece.invars)), strict=True)
         leaves = [
-            np.array(each.val if isinstance(each, Literal) else values[each], each.aval.dtype)
-            for each in jaxpr.outvars
+            np.array(each.val if isinstance(each, Literal) else values[each], shape.dtype)
+            for each, shape in zip(jaxpr.outvars, self._shapes, strict=True)
         ]
         return jax.tree.unflatten(self._structure, leaves)
 

@@ -77,7 +77,7 @@ class Seed:
     @property
     def has_finite_loss(self) -> bool:
         """Whether every step of the epoch so far gave a finite loss."""
-        return bool(np.isfinite(self.totals["loss"]))
+        return bool(np.isfinite(np.asarray(self.totals["loss"])))
 
     def diverge(self, step: int) -> None:
         """Ends the seed, with no score."""

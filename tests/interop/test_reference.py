@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import traverse_util
 
@@ -68,7 +69,7 @@ def test_gradients_and_three_steps(fixtures, float64, name):
         state, metrics = step(state, batch)
         assert metrics["loss"] == pytest.approx(expected_loss, rel=1e-5)
         if index == 0:  # the momentum buffer now holds the gradient plus the decay
-            buffer, params = jax.device_get((state.opt_state[1].trace, variables["params"]))
+            buffer, params = jax.device_get((optax.tree.get(state.opt_state, "trace"), variables["params"]))
             grads = jax.tree.map(lambda total, value: total - 0.01 * value, buffer, params)
             _, expected_grads = from_torch(weights | group(reference, "grads/"), alpha)
             assert_each_layer_close(grads, expected_grads["params"])
