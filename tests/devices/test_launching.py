@@ -164,7 +164,7 @@ def test_one_process_prepares_an_array_while_the_rest_wait(tmp_path, monkeypatch
 def test_processes_that_train_together_keep_no_cache_of_their_own(monkeypatch):
     updates = []
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(type(jax.config), "jax_compilation_cache_dir", None)
+    monkeypatch.setattr(type(jax.config), "values", {"jax_compilation_cache_dir": None})
     monkeypatch.setattr(jax.config, "update", lambda *setting: updates.append(setting[0]))
     runtime.cache_compilations()
     assert not updates
