@@ -39,6 +39,15 @@ class NoJax:
 
 def pytest_addoption(parser):
     parser.addoption("--trial", action="store_true", help="run only the trial's quick tests, with no JAX")
+    parser.addoption("--half", type=int, choices=(0, 1), help="run every other test function")
+
+
+def pytest_collection_modifyitems(config, items):
+    if (half := config.getoption("--half")) is not None:
+        # A function's cases stay together, since they share what they compile.
+        functions = list(dict.fromkeys(item.nodeid.partition("[")[0] for item in items))
+        taken = set(functions[half::2])
+        items[:] = [item for item in items if item.nodeid.partition("[")[0] in taken]
 
 
 def pytest_configure(config):

@@ -42,7 +42,7 @@ def test_code_and_links(page, cli, tmp_path, monkeypatch):
                 exec(compile(code, str(page), "exec", dont_inherit=True), names)
         elif language == "toml":
             Path("example.toml").write_text(code, encoding="utf-8")
-            (load_study if "[arms." in code else load_config)("example.toml")
+            (load_study if "arms." in code else load_config)("example.toml")
         elif language == "sh":
             for line in re.split(r"\n|&&", code.strip()):
                 run_command(cli, line)

@@ -24,6 +24,7 @@ def test_own_devices():
     assert from_pmap == pytest.approx(from_jit, 1e-5)
 
 
+@pytest.mark.slow
 def test_own_layer_study(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     small = "seeds=2 train.epochs=1 data.train_limit=80 model.width=2 mesh.seed=1 mesh.data=1"

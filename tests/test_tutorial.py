@@ -6,6 +6,8 @@ import shlex
 import sys
 from pathlib import Path
 
+import pytest
+
 TUTORIAL = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text(encoding="utf-8")
 SMALL_RUN = ["train.epochs=1", "data.train_limit=80", "model.width=2", "mesh.seed=1", "mesh.data=1"]
 SMALL_RUN += ["mesh.seeds_per_device=1"]  # so that one compiled step serves all of an arm's trials
@@ -14,6 +16,7 @@ SMALL_STUDY = ["seeds=2", "max_seeds=3", "tuning=null", 'only=["resnet", "gate"]
 OVERRIDES = [SMALL_RUN, SMALL_RUN, SMALL_RUN + SMALL_STUDY, []]
 
 
+@pytest.mark.slow
 def test_the_tutorial_reaches_a_verdict(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])

@@ -74,6 +74,7 @@ def test_the_comparisons_do_not_depend_on_the_engine(tmp_path, expected, engine)
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_killed_study_ends_as_an_unbroken_one(tmp_path, expected, workers):
     config, out = tmp_path / "study.json", tmp_path / "out"
     config.write_text(json.dumps(load_study(STUDY | {"workers": workers}).document))

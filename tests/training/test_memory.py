@@ -38,6 +38,7 @@ print(queued, faults * resource.getpagesize() / scratch)
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="a setting of glibc's")
+@pytest.mark.slow
 def test_steps_run_in_line_and_reuse_their_scratch_memory():
     queued, fresh_blocks = subprocess.check_output([sys.executable, "-c", QUEUED_STEPS], text=True).split()
     assert queued == "False"
