@@ -214,15 +214,18 @@ def assert_causal(
         raise ValueError(f"x has shape {inputs.shape}, which lacks the axis of time; set axis")
     sizes = [inputs.shape[each] for each in axes] + [1] * (inputs.ndim - len(axes))
     length = math.prod(sizes)
-    order = np.moveaxis(np.arange(length).reshape(sizes), range(len(axes)), axes)  # of positions, row by row
+    # Apart and untyped, since mypy spends minutes on the overloads of nested NumPy calls.
+    numbered: PyTree = np.arange(length)
+    order: PyTree = np.moveaxis(numbered.reshape(sizes), range(len(axes)), axes)  # of positions, row by row
     if length < 2:
         raise ValueError(f"axis {axis} of x needs at least 2 positions; got shape {inputs.shape}")
 
-    def outputs_by_position(given: np.ndarray) -> np.ndarray:
+    def outputs_by_position(given: PyTree) -> PyTree:
         output = run(jnp.asarray(given))
         if not isinstance(output, jax.Array | np.ndarray):
             raise TypeError(f"the model must return one array; got a {type(output).__name__}")
-        positions_first = np.moveaxis(np.asarray(output, np.float64), axes, range(len(axes)))
+        exact: PyTree = np.asarray(output, np.float64)
+        positions_first: PyTree = np.moveaxis(exact, axes, range(len(axes)))
         return positions_first.reshape(-1, *positions_first.shape[len(axes) :])
 
     expected = outputs_by_position(inputs)

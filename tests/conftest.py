@@ -39,15 +39,18 @@ class NoJax:
 
 def pytest_addoption(parser):
     parser.addoption("--trial", action="store_true", help="run only the trial's quick tests, with no JAX")
-    parser.addoption("--half", type=int, choices=(0, 1), help="run every other test function")
+    parser.addoption(
+        "--half", type=int, choices=(0, 1), help="run every other test function; 0 has PyTorch's"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
     if (half := config.getoption("--half")) is not None:
         # A function's cases stay together, since they share what they compile.
         functions = list(dict.fromkeys(item.nodeid.partition("[")[0] for item in items))
-        taken = set(functions[half::2])
-        items[:] = [item for item in items if item.nodeid.partition("[")[0] in taken]
+        halves = {function: place % 2 for place, function in enumerate(functions)}
+        halves |= {item.nodeid.partition("[")[0]: 0 for item in items if "torch" in item.fixturenames}
+        items[:] = [item for item in items if halves[item.nodeid.partition("[")[0]] == half]
 
 
 def pytest_configure(config):
@@ -75,6 +78,11 @@ def fixtures():
     if not os.environ.get("JAXGATE_FIXTURES"):
         pytest.skip("JAXGATE_FIXTURES does not name the folder of reference outputs and data")
     return Path(os.environ["JAXGATE_FIXTURES"])
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
 
 
 @pytest.fixture

@@ -52,8 +52,7 @@ def test_sklearn_study(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_a_pytorch_script_goes_on_trial_as_the_manual_shows(cli, tmp_path, monkeypatch):
-    pytest.importorskip("torch")
+def test_a_pytorch_script_goes_on_trial_as_the_manual_shows(cli, tmp_path, monkeypatch, torch):
     example = Path(own_model.__file__).with_name("torch_script")
     assert (example / "study.toml").read_text() in (example.parents[1] / "docs/scripts.md").read_text()
     monkeypatch.chdir(example)

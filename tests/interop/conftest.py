@@ -8,8 +8,3 @@ def said(caplog):
     """All that jaxgate has logged so far, as `said.text`."""
     caplog.set_level(logging.INFO, "jaxgate")
     return caplog
-
-
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")

@@ -66,8 +66,7 @@ class Payload:
 
 
 @pytest.mark.parametrize("zipped", [False, True])
-def test_torch_files_are_read_as_weights_only(cli, tmp_path, zipped):
-    torch = pytest.importorskip("torch")
+def test_torch_files_are_read_as_weights_only(cli, tmp_path, torch, zipped):
     save = partial(torch.save, _use_new_zipfile_serialization=zipped)
     whole = torch.arange(24.0).reshape(2, 3, 4)
     state = {"view": whole[1:, :, 1::2].transpose(1, 2), "count": torch.tensor(7), "half": whole.half()}
