@@ -39,18 +39,25 @@ class NoJax:
 
 def pytest_addoption(parser):
     parser.addoption("--trial", action="store_true", help="run only the trial's quick tests, with no JAX")
-    parser.addoption(
-        "--half", type=int, choices=(0, 1), help="run every other test function; 0 has PyTorch's"
-    )
+    parser.addoption("--half", type=int, choices=(0, 1), help="run one of two halves of the tests")
 
 
 def pytest_collection_modifyitems(config, items):
     if (half := config.getoption("--half")) is not None:
         # A function's cases stay together, since they share what they compile.
-        functions = list(dict.fromkeys(item.nodeid.partition("[")[0] for item in items))
-        halves = {function: place % 2 for place, function in enumerate(functions)}
-        halves |= {item.nodeid.partition("[")[0]: 0 for item in items if "torch" in item.fixturenames}
-        items[:] = [item for item in items if halves[item.nodeid.partition("[")[0]] == half]
+        functions = {item: item.nodeid.partition("[")[0] for item in items}
+        # Only some installs collect the NNX tests, so those must not shift the others' turns.
+        in_turn = list(dict.fromkeys(name for name in functions.values() if "/nnx/" not in name))
+        second = set(in_turn[1::2])
+
+        def is_in_second(item):  # which is the slower in CI, and has no PyTorch
+            return (
+                functions[item] in second
+                and "torch" not in item.fixturenames
+                and item.path.parent not in TRIAL
+            )
+
+        items[:] = [item for item in items if is_in_second(item) == half]
 
 
 def pytest_configure(config):

@@ -25,7 +25,7 @@ def run_command(cli, line):
     if words[0] != "jaxgate":  # installing and testing are .ci/run's part
         assert words[0] in ("pip", "python"), line
     elif words[1] in ("train", "study"):
-        two_arms = ['only=["bn", "iebn"]', "seeds=2"] if words[2] == "quickstart" else []
+        two_arms = ['only=["bn", "iebn"]', "seeds=2", "workers=1"] if words[2] == "quickstart" else []
         cli(*words[1:], *SMALL, *two_arms)
     else:
         cli(*words[1:])

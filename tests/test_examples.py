@@ -27,7 +27,7 @@ def test_own_devices():
 @pytest.mark.slow
 def test_own_layer_study(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    small = "seeds=2 train.epochs=1 data.train_limit=80 model.width=2 mesh.seed=1 mesh.data=1"
+    small = "seeds=2 train.epochs=1 data.train_limit=80 model.width=2 mesh.seed=1 mesh.data=1 workers=1"
     grids = [
         "tuning.grid.optimizer.learning_rate=[0.003, 0.01]",
         "arms.spatial_gate.grid.optimizer.learning_rate=[0.003]",

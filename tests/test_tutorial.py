@@ -11,7 +11,7 @@ import pytest
 TUTORIAL = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text(encoding="utf-8")
 SMALL_RUN = ["train.epochs=1", "data.train_limit=80", "model.width=2", "mesh.seed=1", "mesh.data=1"]
 SMALL_RUN += ["mesh.seeds_per_device=1"]  # so that one compiled step serves all of an arm's trials
-SMALL_STUDY = ["seeds=2", "max_seeds=3", "tuning=null", 'only=["resnet", "gate"]']
+SMALL_STUDY = ["seeds=2", "max_seeds=3", "tuning=null", "workers=1", 'only=["resnet", "gate"]']
 # For each command in turn. The dry run checks every arm and the whole grid, and the study trains fewer.
 OVERRIDES = [SMALL_RUN, SMALL_RUN, SMALL_RUN + SMALL_STUDY, []]
 

@@ -50,7 +50,7 @@ def test_a_stored_study_resumes_from_its_small_records_and_is_exploratory_once_c
     assert not again["exploratory"] and not list(folder.glob("arms/*/*/seeds"))
     for old, new in zip(before["arms"], again["arms"], strict=True):
         assert all(a.items() <= b.items() for a, b in zip(old["seeds"], new["seeds"], strict=True))
-    changed = run_study(folder / "config.json", folder, ["margin=0.3"])
+    changed = run_study(folder / "config.json", folder, ["margin=0.3"], accept_code_change=True)
     (first,) = changed["registrations"][0]["looks"][-1]["verdicts"]
     assert changed["exploratory"] and first["verdict"] == before["comparisons"][0]["verdict"]
 
