@@ -256,5 +256,5 @@ def test_a_class_from_a_script_can_be_traced(tmp_path, cli):
     )
     (tmp_path / "script.py").write_text(script)
     subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
-    (copy,) = (tmp_path / "run" / "code").rglob("*.py")
+    (copy,) = (tmp_path / "run" / "code").rglob("main-*.py")
     assert copy.read_text() == script and str(copy) in cli("eval", tmp_path / "run", status=2)
