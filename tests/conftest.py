@@ -4,6 +4,7 @@ import os
 import socket
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,10 @@ os.environ["NO_GCE_CHECK"] = "true"
 # The tests count on those 8 devices and on their exact arithmetic, so a GPU is not used unless JAX_PLATFORMS
 # asks for it.
 if os.environ.setdefault("JAX_PLATFORMS", "cpu") == "cpu":
-    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # the tests' time goes on compiling
+    # The tests' time goes on compiling. The older emitters take a third as long, where JAX still has them.
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if version("jaxlib").startswith("0.10."):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])
 )
@@ -39,25 +43,6 @@ class NoJax:
 
 def pytest_addoption(parser):
     parser.addoption("--trial", action="store_true", help="run only the trial's quick tests, with no JAX")
-    parser.addoption("--half", type=int, choices=(0, 1), help="run one of two halves of the tests")
-
-
-def pytest_collection_modifyitems(config, items):
-    if (half := config.getoption("--half")) is not None:
-        # A function's cases stay together, since they share what they compile.
-        functions = {item: item.nodeid.partition("[")[0] for item in items}
-        # Only some installs collect the NNX tests, so those must not shift the others' turns.
-        in_turn = list(dict.fromkeys(name for name in functions.values() if "/nnx/" not in name))
-        second = set(in_turn[1::2])
-
-        def is_in_second(item):  # which is the slower in CI, and has no PyTorch
-            return (
-                functions[item] in second
-                and "torch" not in item.fixturenames
-                and item.path.parent not in TRIAL
-            )
-
-        items[:] = [item for item in items if is_in_second(item) == half]
 
 
 def pytest_configure(config):

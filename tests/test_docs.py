@@ -32,7 +32,7 @@ def run_command(cli, line):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_code_and_links(page, cli, tmp_path, monkeypatch):
+def test_code(page, cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text(encoding="utf-8"), {}
     for language, code in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
@@ -46,11 +46,16 @@ def test_code_and_links(page, cli, tmp_path, monkeypatch):
         elif language == "sh":
             for line in re.split(r"\n|&&", code.strip()):
                 run_command(cli, line)
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if anchor:
-            assert f"# {anchor}\n" in re.sub(r"(?<!#) ", "-", linked.read_text(encoding="utf-8").lower())
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 def test_the_config_reference_is_current_and_has_every_key():
