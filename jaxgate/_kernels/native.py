@@ -144,9 +144,9 @@ pooled_conv.defvjp(_pooled_forward, _pooled_backward)
 
 def attend(query: Array, key: Array, value: Array) -> Float[Array, "batch heads positions size"]:
     """Computes softmax(Q K^T) V without storing the scores."""
-    # The kernel sees the heads of all images as one axis.
-    heads = [a.reshape(-1, *a.shape[2:]).astype(jnp.float32) for a in (query, key, value)]
-    return _attention(*heads).reshape(query.shape).astype(value.dtype)
+    # The kernel takes the heads side by side, as a projection leaves them, so XLA cancels these swaps.
+    side_by_side = [a.swapaxes(1, 2).astype(jnp.float32) for a in (query, key, value)]
+    return _attention(*side_by_side).astype(value.dtype).swapaxes(1, 2)
 
 
 @jax.custom_vjp
@@ -155,7 +155,8 @@ def _attention(query: Array, key: Array, value: Array) -> Array:
 
 
 def _attention_forward(query: Array, key: Array, value: Array) -> tuple[Array, tuple[Array, ...]]:
-    output, log_total = call("attention", [query.shape, query.shape[:-1]], query, key, value)
+    batch, positions, heads, _ = query.shape
+    output, log_total = call("attention", [query.shape, (batch, heads, positions)], query, key, value)
     return output, (query, key, value, output, log_total)
 
 

@@ -112,12 +112,11 @@ def _attend_positions(
     def split_heads(x: Positions) -> Heads:
         return x.reshape(len(x), math.prod(x.shape[1:-1]), num_heads, channels // num_heads).swapaxes(1, 2)
 
-    query = split_heads(_project(layer, x, "query"))
-    key = split_heads(_project(layer, x, "key"))
+    query = _project(layer, x, "query")
     if layer.scaled:
         query = query * (channels / num_heads) ** -0.5
+    query, key, value = map(split_heads, (query, _project(layer, x, "key"), value))
     layer.sow("intermediates", "query_and_key", (query, key))
-    value = split_heads(value)
     if mask is None and not layer.causal:
         attended = attend(query, key, value)
     else:
