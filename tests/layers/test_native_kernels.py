@@ -146,11 +146,13 @@ def test_the_convolution_layer(size, strides, dtype):
 
 @pytest.mark.slow
 @settings(max_examples=20)
-@given(st.integers(1, 3), st.integers(2, 50), st.sampled_from([1, 2, 3, 4, 8, 16, 21, 40]))
-@example(2, 300, 2)
-def test_attention(heads, positions, size):
+@given(st.just(2), st.integers(1, 3), st.integers(2, 50), st.sampled_from([1, 2, 3, 4, 8, 16, 21, 40]))
+@example(2, 2, 300, 2)
+@example(8, 3, 19, 4)  # from this batch on, one task takes all the heads of an example
+@example(9, 2, 19, 21)
+def test_attention(batch, heads, positions, size):
     # Large scores and off-centre keys, where a careless softmax overflows or cancels.
-    shape = (2, heads, positions, size)
+    shape = (batch, heads, positions, size)
     arguments = 3 * normal(*shape) / size**0.5, normal(*shape, seed=1) + 10, normal(*shape, seed=2)
     with jax.enable_x64():
         wide = [a.astype(float) for a in arguments]
