@@ -15,7 +15,7 @@ from jaxgate.devices import runtime
 from jaxgate.errors import InputError
 from jaxgate.runs import StoredRun, open_run
 
-_PREPROCESSING_KEYS = {"mean", "std", "image_size", "channels", "crop_fraction", "interpolation"}
+_PREPROCESSING_KEYS = {"mean", "std", "image_size", "channels", "crop_fraction", "interpolation", "stretch"}
 _NOT_SCORED = {
     "accuracy": None,
     "loss": None,

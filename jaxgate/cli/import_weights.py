@@ -61,5 +61,6 @@ def run(arguments: Namespace) -> None:
         output.print(_describe_names(known.class_names))
     output.print(
         f"It will be fed {known.image_shape} images with mean {known.mean} and std {known.std}, "
-        f"cropped to {known.crop_fraction:g} of each side and resized with the {known.interpolation} filter."
+        f"cropped to {known.crop_fraction:g} of each side and {'stretched' if known.stretch else 'resized'} "
+        f"with the {known.interpolation} filter."
     )

@@ -64,6 +64,9 @@ class DataConfig(Section):
     crop_fraction: Annotated[Positive, Field(le=1)] = 1.0
     """The central share of an image that is kept when it is resized."""
 
+    stretch: bool = False
+    """Stretches an image to the network's proportions, where otherwise its longer side is cropped."""
+
     interpolation: Interpolation = "bicubic"
     """The filter that resizes images."""
 

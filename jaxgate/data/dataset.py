@@ -35,6 +35,7 @@ class Preprocessing(Section):
       std: What the result is then divided by. There is one value, or one for each channel.
       crop_fraction: The share of each side that is kept when an image is resized.
       interpolation: The filter that resizes an image.
+      stretch: Whether an image of other proportions is stretched, and not cropped.
       value_range: The stored values that became 0 and 1, if the training images were not all 8-bit.
       standardised: Whether the training images were arrays of standardised values, and not pixels.
       class_names: The name of each class, in label order. Two classes may share a name.
@@ -45,6 +46,7 @@ class Preprocessing(Section):
     std: tuple[float, ...]
     crop_fraction: float = 1.0
     interpolation: Interpolation = "bicubic"
+    stretch: bool = False
     value_range: tuple[float, float] | None = None
     standardised: bool = False
     class_names: tuple[str, ...]

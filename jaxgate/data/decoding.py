@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxgate._io.cache import cached_array
 from jaxgate.config import DataConfig
-from jaxgate.config.values import Interpolation
 from jaxgate.data import images as pictures
 from jaxgate.data import notes
 from jaxgate.data.images import Picture, Pixels, Planes, Shape, read_deep
@@ -50,8 +49,7 @@ class LazyImages:
 
     encoded: Encoded
     image_shape: Shape
-    crop_fraction: float
-    interpolation: Interpolation = "bicubic"
+    resizing: pictures.Resizing
     scale: PixelScale = PixelScale()
 
     @property
@@ -65,7 +63,7 @@ class LazyImages:
     @property
     def cache_key(self) -> list[object]:
         """All that the decoded pixels depend on."""
-        resizing = [self.image_shape, self.crop_fraction, self.interpolation]
+        resizing = [self.image_shape, *self.resizing]
         return [self.encoded.signature, *resizing, self.scale.value_range, self.scale.as_floats]
 
     def decode(self, row: int) -> Picture:
@@ -79,7 +77,7 @@ class LazyImages:
 
     def fitted(self, row: int) -> Pixels:
         """One image, cropped and resized to `image_shape`."""
-        return pictures.fit(self.decode(row), self.image_shape, self.crop_fraction, self.interpolation)
+        return pictures.fit(self.decode(row), self.image_shape, self.resizing)
 
     def __getitem__(self, rows: Indices) -> Images:
         pixels = _empty_images(len(rows), self.image_shape, self.dtype)
@@ -135,7 +133,7 @@ def _on_scale(images: Images, black: float, white: float, name: str) -> Images:
     return pixels.astype(np.uint8) if np.abs(unit * 255 - pixels).max() < 1e-3 and not would_vanish else unit
 
 
-def _resized(images: Images, shape: Shape, config: DataConfig) -> Images:
+def _resized(images: Images, shape: Shape, resizing: pictures.Resizing) -> Images:
     if not {images.shape[-1], shape[2]} <= {1, 3}:
         raise InputError(
             f"cannot turn {images.dtype} images of shape {images.shape[1:]} into {shape}: "
@@ -144,7 +142,7 @@ def _resized(images: Images, shape: Shape, config: DataConfig) -> Images:
     resized = _empty_images(len(images), shape, images.dtype)
     for row, pixels in enumerate(images):
         image = pictures.from_pixels(pixels, shape[2])
-        resized[row] = pictures.fit(image, shape, config.crop_fraction, config.interpolation)
+        resized[row] = pictures.fit(image, shape, resizing)
     return resized
 
 
@@ -153,6 +151,7 @@ def to_shape(
 ) -> Images | LazyImages:
     """Brings images to one shape and scale, and caches the result. Files to be streamed stay undecoded."""
     values, limit = len(images) * np.prod(shape, dtype=float), config.max_unpacked_gb * 1e9
+    resizing = pictures.Resizing.of(config)
     if isinstance(images, np.ndarray):
         array = images
         if scale.value_range and array.dtype != np.uint8:
@@ -161,10 +160,10 @@ def to_shape(
             return array
         check_size(config.source, values * array.itemsize, limit)
         content = sha256(np.ascontiguousarray(array).data).hexdigest()
-        key = [content, array.shape, shape, config.crop_fraction, config.interpolation]
-        return cached_array(key, lambda: _resized(array, shape, config))
+        key = [content, array.shape, shape, *resizing]
+        return cached_array(key, lambda: _resized(array, shape, resizing))
 
-    lazy = LazyImages(images, shape, config.crop_fraction, config.interpolation, scale)
+    lazy = LazyImages(images, shape, resizing, scale)
     if config.stream:
         return lazy
     check_size(config.source, values, limit)

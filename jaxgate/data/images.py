@@ -9,8 +9,9 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
-from typing import IO, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Float, Shaped
@@ -248,14 +249,28 @@ def _changed(image: Picture, change: Callable[[Image.Image], Image.Image]) -> Pi
     return to_pixels(image.map(change) if isinstance(image, Planes) else change(image))
 
 
-def fit(
-    image: Picture, shape: Shape, crop_fraction: float = 1.0, interpolation: Interpolation = "bicubic"
-) -> Pixels:
-    """Cuts the centre to the proportions of `shape`, and resizes it. An image of that size is kept whole."""
-    size, method = (shape[1], shape[0]), Image.Resampling[interpolation.upper()]
+class Resizing(NamedTuple):
+    """The `data.*` settings that bring an image to another size."""
+
+    crop_fraction: float = 1.0
+    interpolation: Interpolation = "bicubic"
+    stretch: bool = False
+
+    @classmethod
+    def of(cls, settings: object) -> "Resizing":
+        return cls(*attrgetter(*cls._fields)(settings))
+
+
+def fit(image: Picture, shape: Shape, resizing: Resizing) -> Pixels:
+    """Cuts out the centre, and resizes it to `shape`. An image of that size is kept whole."""
+    size, method = (shape[1], shape[0]), Image.Resampling[resizing.interpolation.upper()]
     if image.size == size:
         return to_pixels(image)
-    return _changed(image, lambda plane: ImageOps.fit(plane, size, method, bleed=(1 - crop_fraction) / 2))
+    (width, height), edge = image.size, (1 - resizing.crop_fraction) / 2
+    if resizing.stretch:
+        box = (edge * width, edge * height, (1 - edge) * width, (1 - edge) * height)
+        return _changed(image, lambda plane: plane.resize(size, method, box))
+    return _changed(image, lambda plane: ImageOps.fit(plane, size, method, bleed=edge))
 
 
 def random_resized_crop(
@@ -270,7 +285,7 @@ def random_resized_crop(
         if 0 < width <= full_width and 0 < height <= full_height:
             break
     else:
-        return fit(image, shape, interpolation=interpolation)
+        return fit(image, shape, Resizing(interpolation=interpolation))
     left, top = random.randint(full_width - width + 1), random.randint(full_height - height + 1)
     box, method = (left, top, left + width, top + height), Image.Resampling[interpolation.upper()]
     return _changed(image, lambda plane: plane.resize((shape[1], shape[0]), method, box))

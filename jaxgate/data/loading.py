@@ -11,7 +11,7 @@ from jaxgate.data.classes import Labelling, Names, names_of, relabel, warn_of_lo
 from jaxgate.data.dataset import NO_LABEL, Dataset, Preprocessing, Split
 from jaxgate.data.decoding import LazyImages, PixelScale, choose_shape, to_shape
 from jaxgate.data.formats import read_source
-from jaxgate.data.images import Shape
+from jaxgate.data.images import Resizing, Shape
 from jaxgate.data.overlap import without_copies
 from jaxgate.data.source import Encoded, Indices, Labels, Part, Source
 from jaxgate.errors import InputError
@@ -187,8 +187,7 @@ def load_dataset(config: DataConfig, trained_on: Collection[str] = ()) -> Datase
         image_shape=shape,
         mean=mean,
         std=std,
-        crop_fraction=config.crop_fraction,
-        interpolation=config.interpolation,
+        **Resizing.of(config)._asdict(),
         value_range=scale.value_range,
         standardised=scale.standardised,
         class_names=names,
@@ -204,8 +203,7 @@ def load_dataset(config: DataConfig, trained_on: Collection[str] = ()) -> Datase
 
 
 def _resized_as_known(config: DataConfig, known: Preprocessing) -> DataConfig:
-    resizing = {"crop_fraction": known.crop_fraction, "interpolation": known.interpolation}
-    return config.model_copy(update=resizing)
+    return config.model_copy(update=Resizing.of(known)._asdict())
 
 
 def _for_network(part: Part, config: DataConfig, known: Preprocessing) -> Split:

@@ -63,7 +63,6 @@ _CLASSES_NESTED_IN = (
     "cfg",
 )
 _NEVER_CROPPED_FROM = 384  # transformers' processor for ResNets squashes images to this size and above
-_SQUASHING = "Warning: the publisher stretches or pads an image to a square, and jaxgate cuts out its centre"
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +76,7 @@ class Published:
     class_names: list[str] | None = None
     depth: int | None = None
     strides: Table = field(default_factory=dict)  # the fields of `ResNet` that put strides in unusual places
+    unmatched: str | None = None  # what it does to images that jaxgate cannot
 
 
 def from_config(config: Json, processor: Json, origin: str) -> Published | None:
@@ -103,16 +103,17 @@ def from_checkpoint(entries: Mapping[object, object]) -> Published:
     origin, saved = Published.origin, _table(entries)
     _refuse_anti_aliasing(saved, origin)
     data: Table = {}
+    unmatched = None
     arguments, meta = _table(saved.get("args")), _table(saved.get("meta"))
     if arguments.keys() & _IN_TRAINING_SCRIPTS:
         own_flags = {"global_pool": arguments.get("gp"), "bn_eps": arguments.get("bn_eps")}
         _refuse_other_arguments(own_flags | dict(_table(arguments.get("model_kwargs"))), origin)
         data = _training_images(arguments)
+        unmatched = _unmatched(arguments) if data else None
     text = meta.get("cfg", meta.get("config"))  # OpenMMLab keeps its whole config here, as text
     is_caffe_style = isinstance(text, str) and re.search(r"\bstyle\s*=\s*['\"]caffe", text)
-    return Published(
-        origin, data, names_in(saved), strides={"strides_in": "conv1x1"} if is_caffe_style else {}
-    )
+    strides: Table = {"strides_in": "conv1x1"} if is_caffe_style else {}
+    return Published(origin, data, names_in(saved), None, strides, unmatched)
 
 
 def check_file_name(name: str) -> None:
@@ -163,7 +164,7 @@ def _from_timm(config: Mapping[str, Json], origin: str) -> Published:
     _refuse_other_arguments(config, origin)
     _refuse_other_arguments(_table(config.get("model_args")), origin)
     depth = int(plain["depth"]) if plain else None
-    return Published(origin, _timm_images(preparation), names_in(config), depth)
+    return Published(origin, _timm_images(preparation), names_in(config), depth, {}, _unmatched(preparation))
 
 
 def _from_transformers(config: Mapping[str, Json], processor: Mapping[str, Json], origin: str) -> Published:
@@ -177,7 +178,9 @@ def _from_transformers(config: Mapping[str, Json], processor: Mapping[str, Json]
     depths = config.get("depths")
     layers_per_block = 2 if config.get("layer_type") == "basic" else 3
     depth = sum(depths) * layers_per_block + 2 if depths else None
-    return Published(origin, _transformers_images(processor), names_in(config), depth, strides)
+    return Published(
+        origin, _transformers_images(processor), names_in(config), depth, strides, _unmatched(processor)
+    )
 
 
 def _flag(config: Mapping[str, Json], key: str) -> bool:
@@ -201,12 +204,15 @@ def _training_images(arguments: Mapping[str, Json]) -> Table:
     return {}
 
 
-def _side(height: int, width: int) -> int:
-    if height != width:
-        log.warning(
-            "Warning: the network was given %sx%s images, and jaxgate feeds it squares", height, width
-        )
-    return width
+def _unmatched(preparation: Mapping[str, Json]) -> str | None:
+    """Reads timm's settings, or those of transformers' processor."""
+    shape = preparation.get("test_input_size") or preparation.get("input_size")
+    sizes = [_table(preparation.get(key)) for key in ("crop_size", "size")]
+    sides = [(size.get("height"), size.get("width")) for size in sizes]
+    for height, width in [*sides, shape[1:]] if shape else sides:
+        if height != width:
+            return f"images are brought to {height}x{width} pixels"
+    return "images are padded to a square" if preparation.get("crop_mode") == "border" else None
 
 
 def _without_none(data: Table) -> Table:
@@ -224,19 +230,18 @@ def _timm_images(preparation: Mapping[str, Json]) -> Table:
     training_shape = preparation.get("input_size")
     shape = preparation.get("test_input_size") or training_shape
     if shape:
-        _, height, width = shape
-        data["image_size"] = _side(height, width)
+        _, _, data["image_size"] = shape
     if training_shape and shape != training_shape:
         log.info("timm trained it at %s pixels and tests it at %s", training_shape[-1], data["image_size"])
-    if preparation.get("crop_mode") not in (None, "center"):
-        log.warning(_SQUASHING)
+    if preparation.get("crop_mode") == "squash":
+        data["stretch"] = True
     return _without_none(data)
 
 
 def _processor_side(size: Json) -> int:
     if not isinstance(size, Mapping):
         return size
-    return size.get("shortest_edge") or _side(size["height"], size["width"])
+    return size.get("shortest_edge") or size["width"]
 
 
 def _processor_size(processor: Mapping[str, Json]) -> Table:
@@ -244,12 +249,13 @@ def _processor_size(processor: Mapping[str, Json]) -> Table:
     if size is None:
         return {}
     side = _processor_side(size)
+    gives_both_sides = isinstance(size, Mapping) and not size.get("shortest_edge")
     if processor.get("do_center_crop") and processor.get("crop_size"):
         cropped_side = _processor_side(processor["crop_size"])
-        return {"image_size": cropped_side, "crop_fraction": cropped_side / side}
-    if side >= _NEVER_CROPPED_FROM or (isinstance(size, Mapping) and not size.get("shortest_edge")):
-        log.warning(_SQUASHING)
-        return {"image_size": side, "crop_fraction": 1.0}
+        stretch = gives_both_sides or None
+        return {"image_size": cropped_side, "crop_fraction": cropped_side / side, "stretch": stretch}
+    if side >= _NEVER_CROPPED_FROM or gives_both_sides:
+        return {"image_size": side, "crop_fraction": 1.0, "stretch": True}
     return {"image_size": side, "crop_fraction": processor.get("crop_pct")}
 
 

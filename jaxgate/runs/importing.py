@@ -32,7 +32,7 @@ from jaxgate.runs.stored_run import StoredRun, open_run
 NO_HEAD = "(no head: fine-tune this network)"
 """The only class of a network that came without a classifier. It is what `predict` then prints."""
 
-_DATA_KEYS = ("mean", "std", "image_size", "crop_fraction", "interpolation")
+_DATA_KEYS = ("mean", "std", "image_size", "crop_fraction", "interpolation", "stretch")
 _SETTABLE = ("model.alpha", "model.num_heads", *(f"data.{key}" for key in _DATA_KEYS))
 _IMAGENET_MOMENTS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
@@ -133,6 +133,12 @@ def _from_pytorch(
     """Converts PyTorch weights to all that an export holds, so that both are stored in one way."""
     checkpoint = read_checkpoint(files.weights)
     published = files.published(checkpoint)
+    if published.unmatched and "stretch" not in asked.data.model_fields_set:
+        raise InputError(
+            f"{published.origin} says that {published.unmatched}. jaxgate cannot do the same, so its "
+            "predictions would differ. To import it all the same, add data.stretch=true to stretch each "
+            "image to a square, or data.stretch=false to crop it"
+        )
     alpha = asked.model.alpha if "alpha" in asked.model.model_fields_set else None
     converted = convert(checkpoint, alpha, asked.model.num_heads, published.strides, weights)
     converted = _as_classifier(converted, class_names or published.class_names)
@@ -141,7 +147,7 @@ def _from_pytorch(
     assumed = {
         f"data.{key}": list(value) if isinstance(value, tuple) else value
         for key, value in data_settings(usual).items()
-        if key not in known and key not in asked.data.model_fields_set
+        if key not in {"stretch", *known, *asked.data.model_fields_set}
     }
     _say_guesses(converted, published, assumed, asked)
     return Export(converted.model, converted.variables, _changed(usual, known), converted.config)

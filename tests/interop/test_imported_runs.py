@@ -129,6 +129,32 @@ def test_guesses_are_said_and_names_may_repeat(cli, tmp_path):
     assert open_run(tmp_path / "run").preprocessing.class_names == ("crane", "kite", "crane")
 
 
+def test_a_publishers_stretch_is_followed(cli, tmp_path):
+    preparation = {
+        "input_size": [3, 8, 8],
+        "crop_pct": 0.5,
+        "crop_mode": "squash",
+        "interpolation": "nearest",
+    }
+    source = download(tmp_path / "files", WEIGHTS, {"pretrained_cfg": preparation})
+    assert "stretched" in cli("import", source, "--out", tmp_path / "run")
+    wide = pixels(1, size=48)[0, :16]
+    Image.fromarray(wide).save(tmp_path / "wide.png")
+    Image.fromarray(wide[4:12, 13:37:3]).save(tmp_path / "as_fed.png")
+    first, second = (cli("predict", tmp_path / "run", tmp_path / name) for name in ("wide.png", "as_fed.png"))
+    assert first.replace("wide.png", "as_fed.png").split() == second.split()
+
+
+@pytest.mark.parametrize(
+    ("preparation", "cause"), [({"crop_mode": "border"}, "padded"), ({"input_size": [3, 16, 8]}, "16x8")]
+)
+def test_images_that_cannot_be_prepared_as_published_need_a_choice(cli, tmp_path, preparation, cause):
+    source = download(tmp_path / "files", WEIGHTS, {"pretrained_cfg": preparation})
+    assert cause in cli("import", source, "--out", tmp_path / "run", status=2)
+    cli("import", source, "data.stretch=true", "--out", tmp_path / "run")
+    assert open_run(tmp_path / "run").preprocessing.stretch
+
+
 def test_a_backbone_says_that_it_has_no_head(cli, tmp_path, imported):
     source = download(tmp_path / "files", backbone(WEIGHTS))
     assert "no head" in cli("import", source, "--out", tmp_path / "run")

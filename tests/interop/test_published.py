@@ -105,7 +105,14 @@ def test_timm_is_followed_to_its_test_size(said):
             {"size": 224, "crop_pct": 0.9, "resample": 0},
             {"image_size": 224, "crop_fraction": 0.9, "interpolation": "nearest"},
         ),
-        ({"size": {"shortest_edge": 384}, "crop_pct": 0.9}, {"image_size": 384, "crop_fraction": 1}),
+        (
+            {"size": {"shortest_edge": 384}, "crop_pct": 0.9},
+            {"image_size": 384, "crop_fraction": 1, "stretch": True},
+        ),
+        (
+            {"size": {"height": 40, "width": 40}, "do_center_crop": True, "crop_size": 30},
+            {"image_size": 30, "crop_fraction": 0.75, "stretch": True},
+        ),
         ({"size": 256, "do_center_crop": True, "crop_size": 192}, {"image_size": 192, "crop_fraction": 0.75}),
         ({"do_normalize": False, "image_mean": [0.4]}, {"mean": [0], "std": [1]}),
         ({"do_rescale": False, "image_mean": [127.5], "image_std": 51}, {"mean": [0.5], "std": [0.2]}),
