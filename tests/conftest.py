@@ -1,3 +1,4 @@
+import gc
 import ipaddress
 import json
 import os
@@ -27,6 +28,7 @@ _scratch = tempfile.TemporaryDirectory(prefix="jaxgate-tests-")
 os.environ["JAXGATE_CACHE"] = _scratch.name
 os.environ["TFDS_DATA_DIR"] = os.path.join(_scratch.name, "tfds")
 
+gc.set_threshold(50_000)  # tracing makes many objects, and collecting them often took 7% of the time
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -261,7 +261,10 @@ class Resizing(NamedTuple):
         return cls(*attrgetter(*cls._fields)(settings))
 
 
-def fit(image: Picture, shape: Shape, resizing: Resizing) -> Pixels:
+_WHOLE_CENTRE = Resizing()
+
+
+def fit(image: Picture, shape: Shape, resizing: Resizing = _WHOLE_CENTRE) -> Pixels:
     """Cuts out the centre, and resizes it to `shape`. An image of that size is kept whole."""
     size, method = (shape[1], shape[0]), Image.Resampling[resizing.interpolation.upper()]
     if image.size == size:

@@ -140,9 +140,9 @@ def test_a_publishers_stretch_is_followed(cli, tmp_path):
     assert "stretched" in cli("import", source, "--out", tmp_path / "run")
     wide = pixels(1, size=48)[0, :16]
     Image.fromarray(wide).save(tmp_path / "wide.png")
-    Image.fromarray(wide[4:12, 13:37:3]).save(tmp_path / "as_fed.png")
-    first, second = (cli("predict", tmp_path / "run", tmp_path / name) for name in ("wide.png", "as_fed.png"))
-    assert first.replace("wide.png", "as_fed.png").split() == second.split()
+    Image.fromarray(wide[4:12, 13:37:3]).save(tmp_path / "seen.png")
+    first, second = (cli("predict", tmp_path / "run", tmp_path / name) for name in ("wide.png", "seen.png"))
+    assert first.replace("wide.png", "seen.png") == second
 
 
 @pytest.mark.parametrize(

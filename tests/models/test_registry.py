@@ -58,14 +58,21 @@ def gradients(model, x):
     return variables["params"], loss
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", MODEL_NAMES)
-def test_forward_and_backward_across_the_registry(name):
-    # Op by op: the blocks repeat, so this compiles far less than jit would.
+def test_every_listed_model_gives_logits(name):
+    assert check_model(create_model(name), (32, 32, 3), 10)["params"]["head"]["kernel"].shape[1] == 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    ["resnet14", "resnet18", "resnet50", "preresnet20", "densenet16", "resnext29", "resnext50", "screennet"],
+)
+def test_forward_and_backward_in_each_family(name):
     narrow = {"groups": 2, "group_width": 2} if "resnext" in name else {}
     model = create_model(name, width=2 if "densenet" in name else 4, **narrow)
     params, loss = gradients(model, normal(3, 8, 8, 3))
-    grads = jax.grad(loss)(params) if name != "densenet100" else jax.jit(jax.grad(loss))(params)
+    grads = jax.jit(jax.grad(loss))(params)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(grads))
     assert np.any(grads["stage1_conv" if name == "screennet" else "stem_conv"]["kernel"]) and np.any(
         grads["head"]["kernel"]

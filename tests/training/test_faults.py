@@ -225,7 +225,7 @@ def test_a_streaming_run_resumes_with_identical_batches(tmp_path):
 @pytest.mark.slow
 def test_two_processes_survive_a_signal_and_the_death_of_either(tmp_path):
     settings, out = LONG | {"seeds": 2}, tmp_path / "run"
-    command = "train", write_config(tmp_path / "config.json", settings), "--out", out, "--peer-timeout", 30
+    command = "train", write_config(tmp_path / "config.json", settings), "--out", out, "--peer-timeout", 12
     for victim, number in ((1, signal.SIGTERM), (1, signal.SIGKILL), (0, signal.SIGKILL)):
         earlier = list(out.glob("seeds/*/step_*/manifest.json"))
         with processes.started(*command, processes=2) as running:
@@ -233,8 +233,8 @@ def test_two_processes_survive_a_signal_and_the_death_of_either(tmp_path):
             running[victim].send_signal(number)
             if number == signal.SIGTERM:
                 assert all("progress is saved" in processes.finish(process, 143) for process in running)
-            elif victim == 0 and jax.__version_info__ < (0, 11):  # that JAX ends the others before we can
-                assert "another task died" in processes.finish(running[1], -signal.SIGABRT)
+            elif victim == 0 and running[1].wait(400) == -signal.SIGABRT:  # JAX 0.10 races us to end it
+                assert jax.__version_info__ < (0, 11) and "another task died" in running[1].stdout.read()
             else:
                 assert "lost contact with another process" in processes.finish(running[1 - victim], 1)
     processes.run(*command, "checkpoint.every_steps=none", processes=2)
