@@ -10,6 +10,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+import threading
 from contextlib import ExitStack, suppress
 from functools import cache
 from hashlib import sha256
@@ -38,8 +39,25 @@ _KERNELS = (
 )
 _MAIN = Path(__file__).parent / "cpp" / "kernels.cc"
 _FLAGS = ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fPIC", "-w")
+_FAILURES = (OSError, ValueError, RuntimeError)
 
 log = logging.getLogger(__name__)
+
+
+def _is_wanted() -> bool:
+    return os.environ.get("JAXGATE_NATIVE") != "0" and jax.default_backend() == "cpu"
+
+
+@cache
+def begin() -> None:
+    """Builds in the background, while workers start. Their `load` waits for it, and reports any failure."""
+
+    def build() -> None:
+        with suppress(*_FAILURES):
+            open_library()
+
+    if _is_wanted():
+        threading.Thread(target=build, daemon=True).start()
 
 
 @cache
@@ -48,14 +66,14 @@ def load() -> bool:
 
     A failed build is only a warning, because training can take XLA's slower forms.
     """
-    if os.environ.get("JAXGATE_NATIVE") == "0" or jax.default_backend() != "cpu":
+    if not _is_wanted():
         return False
     try:
         library = open_library()
         for name in _KERNELS:
             symbol = f"jaxgate_{name}"
             jax.ffi.register_ffi_target(symbol, jax.ffi.pycapsule(library[symbol]))
-    except (OSError, ValueError, RuntimeError) as error:
+    except _FAILURES as error:
         log.warning(
             "Training will be slower, because the CPU kernels could not be built (%s). Install a C++ "
             "compiler, or name one in CXX. JAXGATE_NATIVE=0 silences this.",

@@ -1,5 +1,6 @@
 """The built-in trainer as a study's objective. The seeds of one point and one split are one run."""
 
+import gc
 import json
 import logging
 import os
@@ -15,6 +16,7 @@ from etils import epath
 from jaxgate._io import signals
 from jaxgate._io.locking import when_free
 from jaxgate._io.storage import digest, find_files, write_json
+from jaxgate._kernels import build
 from jaxgate._types import Json
 from jaxgate.config import Config, DataConfig, ProbeConfig
 from jaxgate.config.code import CONSENT, Watched, change_warnings
@@ -139,6 +141,7 @@ class _Training:
         if os.environ.get(WORKER_VARIABLE):  # the process is jaxgate's own, so it may be tuned
             runtime.keep_freed_memory()
             runtime.cache_compilations()
+            gc.set_threshold(50_000)  # tracing makes many objects, and few of them are garbage
         for name, value in self.jax_options.items():
             if getattr(jax.config, name) != value:
                 jax.config.update(name, value)
@@ -329,6 +332,8 @@ class TrainerObjective(Objective):
         takes_turns = (
             self.plan.executor == "local" and jax.default_backend() == "cpu" and run.layout.lanes == 1
         )
+        if takes_turns and run.identity.config.train.fast_paths:
+            build.begin()
         groups: Sequence[tuple[int, ...]] = [(seed,) for seed in left] if takes_turns else [left]
         jobs = {}
         for seeds in groups:
