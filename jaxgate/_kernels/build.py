@@ -4,10 +4,12 @@ They are built on first use and not at install time, so that the package stays o
 hosts which share a disk each get their own vector instructions.
 """
 
+import atexit
 import ctypes
 import logging
 import os
 import shlex
+import signal
 import subprocess
 import tempfile
 import threading
@@ -133,8 +135,16 @@ def _find(folder: Path) -> Path | None:
 
 def _run(*command: str | Path) -> str:
     # In its own session, so that the Ctrl-C which asks for a checkpoint does not also fail the build.
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace", start_new_session=True)
-    if result.returncode:
-        errors = [line for line in result.stderr.splitlines() if "error" in line]
-        raise RunError(errors[0] if errors else f"{command[0]} ended with status {result.returncode}")
-    return result.stdout
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdout=pipe, stderr=pipe, errors="replace", start_new_session=True)
+    atexit.register(_end, process)
+    output, messages = process.communicate()
+    if process.returncode:
+        errors = [line for line in messages.splitlines() if "error" in line]
+        raise RunError(errors[0] if errors else f"{command[0]} ended with status {process.returncode}")
+    return output
+
+
+def _end(process: subprocess.Popen[str]) -> None:
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGTERM)

@@ -56,7 +56,7 @@ class DataConfig(Section):
     """Uses only this many test images."""
 
     image_size: Annotated[Count, at_most(4096)] | None = None
-    """Crops each image to a square, and resizes it to this side. If unset, the data decides."""
+    """Crops or stretches each image to a square of this side. If unset, the data decides."""
 
     channels: Literal[1, 3] | None = None
     """Converts the images to grey or to colour. If unset, the data decides."""

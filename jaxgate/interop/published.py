@@ -108,8 +108,7 @@ def from_checkpoint(entries: Mapping[object, object]) -> Published:
     if arguments.keys() & _IN_TRAINING_SCRIPTS:
         own_flags = {"global_pool": arguments.get("gp"), "bn_eps": arguments.get("bn_eps")}
         _refuse_other_arguments(own_flags | dict(_table(arguments.get("model_kwargs"))), origin)
-        data = _training_images(arguments)
-        unmatched = _unmatched(arguments) if data else None
+        data, unmatched = _training_images(arguments)
     text = meta.get("cfg", meta.get("config"))  # OpenMMLab keeps its whole config here, as text
     is_caffe_style = isinstance(text, str) and re.search(r"\bstyle\s*=\s*['\"]caffe", text)
     strides: Table = {"strides_in": "conv1x1"} if is_caffe_style else {}
@@ -190,7 +189,7 @@ def _flag(config: Mapping[str, Json], key: str) -> bool:
     return bool(value)
 
 
-def _training_images(arguments: Mapping[str, Json]) -> Table:
+def _training_images(arguments: Mapping[str, Json]) -> tuple[Table, str | None]:
     """The settings that the train.py of timm or of torchvision was given."""
     given = {key: value for key, value in arguments.items() if value}  # the others are None or ""
     with suppress(TypeError, ValueError, LookupError):  # another script may mean other things by these names
@@ -200,14 +199,15 @@ def _training_images(arguments: Mapping[str, Json]) -> Table:
             given["crop_pct"] = given["val_crop_size"] / given["val_resize_size"]
         data = _timm_images(given)
         validate(DataConfig, data)
-        return data
-    return {}
+        return data, _unmatched(given)
+    return {}, None
 
 
 def _unmatched(preparation: Mapping[str, Json]) -> str | None:
     """Reads timm's settings, or those of transformers' processor."""
     shape = preparation.get("test_input_size") or preparation.get("input_size")
-    sizes = [_table(preparation.get(key)) for key in ("crop_size", "size")]
+    steps = {"crop_size": preparation.get("do_center_crop"), "size": preparation.get("do_resize", True)}
+    sizes = [_table(preparation.get(key)) for key, is_taken in steps.items() if is_taken]
     sides = [(size.get("height"), size.get("width")) for size in sizes]
     for height, width in [*sides, shape[1:]] if shape else sides:
         if height != width:
@@ -233,8 +233,7 @@ def _timm_images(preparation: Mapping[str, Json]) -> Table:
         _, _, data["image_size"] = shape
     if training_shape and shape != training_shape:
         log.info("timm trained it at %s pixels and tests it at %s", training_shape[-1], data["image_size"])
-    if preparation.get("crop_mode") == "squash":
-        data["stretch"] = True
+    data["stretch"] = {"squash": True, "center": False}.get(preparation.get("crop_mode", ""))
     return _without_none(data)
 
 
@@ -246,7 +245,7 @@ def _processor_side(size: Json) -> int:
 
 def _processor_size(processor: Mapping[str, Json]) -> Table:
     size = processor.get("size")
-    if size is None:
+    if size is None or not processor.get("do_resize", True):
         return {}
     side = _processor_side(size)
     gives_both_sides = isinstance(size, Mapping) and not size.get("shortest_edge")

@@ -79,7 +79,8 @@ class WeightFiles:
         # A training script's own classes belong to these very weights, whichever config lies beside them.
         class_names = saved.class_names or described.class_names
         data, strides = saved.data | described.data, saved.strides | described.strides
-        return replace(described, data=data, class_names=class_names, strides=strides)
+        unmatched = described.unmatched or (None if "stretch" in described.data else saved.unmatched)
+        return replace(described, data=data, class_names=class_names, strides=strides, unmatched=unmatched)
 
 
 def _file_in(folder: Path) -> Path:

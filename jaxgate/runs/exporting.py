@@ -50,9 +50,10 @@ class Export:
 def export_run(run: StoredRun, out: Location, seed: int) -> None:
     """Writes the seed's best variables to the safetensors file `out`, with what is needed to use them."""
     model = run.config.model
+    unused = () if run.preprocessing.stretch else ("stretch",)  # earlier releases would refuse the key
     description = {
         "model": model.model_dump(mode="json", exclude_defaults=True) | {"name": model.name},
-        "preprocessing": run.preprocessing.model_dump(mode="json", exclude={"class_names"}),
+        "preprocessing": run.preprocessing.model_dump(mode="json", exclude={"class_names", *unused}),
         "class_names": run.preprocessing.class_names,
         "seed": seed,
     }

@@ -101,8 +101,10 @@ class Command:
                 return json.loads(line) if line.startswith("{") else float(line)
             if line.startswith("{") and self.metric in line:  # or an earlier epoch's line would be scored
                 raise ChildProcessError(f"the command printed {line[:80]}, which is not JSON; use json.dumps")
+        last_line = next(iter(_last_lines(output, start)), "")[-80:]
         raise ChildProcessError(
-            f"the command wrote no scores.json, and no line of {output} is a number or a JSON object"
+            f"the command wrote no scores.json, and no line of {output} is a number or a JSON object (the "
+            f"last is {last_line!r}; print the score alone on its line)"
         )
 
 

@@ -28,7 +28,12 @@ _BOOKKEEPING = words_in(
     "id uri status state created updated start end date timestamp user host hostname note notes tags "
     "sweep run"
 )
-_SUMMARIES = words_in("mean average avg std sd stdev stddev sem median min max total sum count")
+_SUMMARIES = words_in(
+    "mean average avg std sd stdev stddev standard dev deviation variance var se sem err error ci median "
+    "min minimum max maximum total sum count"
+)
+_NUMBERED = re.compile(r"(run|seed|fold|rep|repeat|trial)?[ _#-]*[0-9]+([.,]0+)?")
+_SUMS_UP = "sums up other runs, or is of no arm,"
 _FAILED, _UNFINISHED = words_in("failed killed crashed"), words_in("running scheduled pending preempted")
 
 
@@ -109,10 +114,24 @@ def _states(sheet: Sheet) -> list[str]:
 
 
 def _drop_summaries(sheet: Sheet, column: int | None) -> int:
-    """Rows such as "Mean" among numbered ones."""
+    """Rows such as "Mean" or "Std. dev.". Among numbered rows, any other word might be one too."""
     labels = sheet.labels(column)
-    numbered = all(re.search("[0-9]", label) for label in set(labels) - _SUMMARIES)
-    return sheet.drop(numbered and label in _SUMMARIES for label in labels)
+    words = {label: words_in(label) for label in set(labels)}
+    are_numbered = 2 * sum(bool(_NUMBERED.fullmatch(label)) for label in words) >= len(words)
+    count = sheet.drop(
+        words[label] & _SUMMARIES and (are_numbered or words[label] <= _SUMMARIES) for label in labels
+    )
+    for line, label in zip(sheet.rows, sheet.labels(column), strict=True):
+        if are_numbered and numbers.is_text(label) and not re.search("[0-9]", label):
+            raise InputError(
+                f"line {line} is labelled {label!r}, among numbered rows. Delete it if it sums them up, "
+                "or else give it a number"
+            )
+    return count
+
+
+def _left_out(dropped: dict[str, int]) -> list[str]:
+    return [f"Any row that {why} is left out ({count} in all)." for why, count in dropped.items() if count]
 
 
 def _keep_ended_runs(sheet: Sheet, asked: Columns, arm: int) -> list[str]:
@@ -126,7 +145,7 @@ def _keep_ended_runs(sheet: Sheet, asked: Columns, arm: int) -> list[str]:
     rows_of = Counter(sheet.labels(arm))
     count += sheet.drop(name in _SUMMARIES and rows_of[name] == 1 for name in sheet.labels(arm))
     dropped = {
-        "sums up other runs, or is of no arm,": count,
+        _SUMS_UP: count,
         "has not ended": sheet.drop(state in _UNFINISHED for state in _states(sheet)),
     }
     runs = list(zip(*map(sheet.labels, (seed, arm, task)), strict=True))
@@ -135,7 +154,7 @@ def _keep_ended_runs(sheet: Sheet, asked: Columns, arm: int) -> list[str]:
     dropped["failed and was run again"] = sheet.drop(
         has_failed and run in finished for run, has_failed in zip(runs, failed, strict=True)
     )
-    return [f"Any row that {why} is left out ({count} in all)." for why, count in dropped.items() if count]
+    return _left_out(dropped)
 
 
 def _by_column(sheet: Sheet, asked: Columns) -> Scores:
@@ -149,7 +168,7 @@ def _by_column(sheet: Sheet, asked: Columns) -> Scores:
         if i not in (seed, task) and not _INDEX.fullmatch(name_key(title))
     ]
     named = set(map(clean_name, asked.baselines))
-    _drop_summaries(sheet, seed or 0)
+    warnings = _left_out({_SUMS_UP: _drop_summaries(sheet, seed or 0)})
     counting = [[str(first + place) for place in range(len(sheet.rows))] for first in (0, 1)]
     is_label = {"run", "trial", "repeat", "id", "question", "example", *_TASKS}
     labels = [
@@ -159,7 +178,7 @@ def _by_column(sheet: Sheet, asked: Columns) -> Scores:
         and (
             name_key(sheet.titles[index]) in is_label
             or (index == others[0] and sheet.labels(index) in counting)
-            or any(numbers.is_text(cell) for cell in sheet.cells(index)[:1])
+            or (not sheet.has_numbers(index) and any(map(numbers.is_text, sheet.cells(index))))
         )
     ]
     arms, kept = (
@@ -191,7 +210,7 @@ def _by_column(sheet: Sheet, asked: Columns) -> Scores:
     were_sorted = all(len(set(each)) > 3 and each in (sorted(each), sorted(each)[::-1]) for each in lists)
     if not scores.can_be_paired and not were_sorted and len(set(map(len, lists))) == 1:
         scores.can_be_paired, scores.paired_by_row = True, True
-    return scores
+    return replace(scores, warnings=warnings + scores.warnings)
 
 
 def _by_row(sheet: Sheet, asked: Columns, arm: int, lines: list[int] | None = None) -> Scores:

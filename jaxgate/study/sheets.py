@@ -87,7 +87,10 @@ class Sheet:
     def scores(self, column: int) -> list[float | None]:
         """With None for a failed run."""
         cells = dict(zip(self.rows, self.cells(column), strict=True))
-        return list(numbers.read_scores(cells, self.delimiter, self.decimal).values())
+        try:
+            return list(numbers.read_scores(cells, self.delimiter, self.decimal).values())
+        except InputError as error:
+            raise InputError(f"in the column {self.titles[column]!r}, {error}") from None
 
 
 def _from_columns(columns: Mapping[object, Iterable[object]]) -> Sheet:

@@ -142,7 +142,7 @@ def test_a_publishers_stretch_is_followed(cli, tmp_path):
     Image.fromarray(wide).save(tmp_path / "wide.png")
     Image.fromarray(wide[4:12, 13:37:3]).save(tmp_path / "seen.png")
     first, second = (cli("predict", tmp_path / "run", tmp_path / name) for name in ("wide.png", "seen.png"))
-    assert first.replace("wide.png", "seen.png") == second
+    assert first.replace("wide.png", "seen.png").startswith(second)  # a note on the kernels may follow
 
 
 @pytest.mark.parametrize(

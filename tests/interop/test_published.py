@@ -69,6 +69,19 @@ def test_a_checkpoint_gives_its_own_settings():
     assert published.strides == {"strides_in": "conv1x1"} and published.class_names == ["b", "a"]
 
 
+@pytest.mark.parametrize("other", [224, [224, 224]])
+def test_another_scripts_input_size_does_not_hide_its_image_size(other):
+    published = from_checkpoint({"args": {"img_size": 224, "input_size": other, "interpolation": "bicubic"}})
+    assert published.data["image_size"] == 224 and published.unmatched is None
+
+
+def test_a_step_that_the_processor_skips_says_nothing():
+    oblong = {"height": 8, "width": 16}
+    for processor in ({"size": 8, "crop_size": oblong}, {"size": oblong, "do_resize": False}):
+        published = from_config({"model_type": "resnet"}, processor, "config.json")
+        assert published.unmatched is None and "stretch" not in published.data
+
+
 def test_the_arguments_of_torchvision_give_its_crop():
     arguments = {"interpolation": "bilinear", "val_resize_size": 200, "val_crop_size": 180, "classes": ["b"]}
     published = from_checkpoint({"args": arguments})

@@ -150,10 +150,26 @@ def test_only_a_run_that_finished_has_a_score(read, row, more):
     assert bool(table.warnings) != bool(more)
 
 
+def test_an_unknown_word_among_numbered_rows_is_refused_and_a_summary_among_named_ones_is_left_out(read):
+    with pytest.raises(InputError, match="line 4 is labelled 'mittelwert', among numbered rows"):
+        read("Lauf;a;b\n1;0,9;0,7\n2;0,8;0,6\nMittelwert;0,85;0,65")
+    table = read("seed,a,b\ncifar10,0.9,0.7\ncifar100,0.8,0.6\nmax cut,0.7,0.5\nAverage,0.8,0.6")
+    assert table.scores["a"] == {"cifar10": 0.9, "cifar100": 0.8, "max cut": 0.7}
+    assert "left out (1 in all)" in table.warnings[0]
+
+
+def test_a_word_in_an_arms_first_row_is_named_with_its_column(read):
+    with pytest.raises(InputError, match="in the column 'c', line 2: the score 'crashed'"):
+        read("seed,a,b,c\n1,0.9,0.7,crashed\n2,0.8,0.6,0.5\n3,0.8,0.6,0.5")
+
+
 @pytest.mark.parametrize(
     "content",
     [
         "seed,a,b\n1,0.9,0.7\n2,0.8,0.6\nMean,0.85,0.65\nStd,0.07,0.07",
+        "rep,a,b\n1,0.9,0.7\n2,0.8,0.6\n,,\nAverage,0.85,0.65\nStd. dev.,0.07,0.07",
+        "seed,a,b\n1,0.9,0.7\n2,0.8,0.6\nMean of 2 runs,0.85,0.65\n95% CI,0.07,0.07",
+        "seed,a,b,Remark\n1,0.9,0.7,\n2,0.8,0.6,restarted",
         "rep,a,b\n1,0.9,0.7\n2,0.8,0.6",
         "arm,seed,acc\na,1,0.9\na,2,0.8\na,Average,0.85\nb,1,0.7\nb,2,0.6\nTotal,6,3",
         "summary,config\n"
