@@ -29,9 +29,10 @@ _BOOKKEEPING = words_in(
     "sweep run"
 )
 _SUMMARIES = words_in(
-    "mean average avg std sd stdev stddev standard dev deviation variance var se sem err error ci median "
+    "mean average avg std sd stdev stddev deviation variance sem median "
     "min minimum max maximum total sum count"
 )
+_OR_IN_SUMMARIES = _SUMMARIES | words_in("standard dev var se err error ci")  # alone, these may be names
 _NUMBERED = re.compile(r"(run|seed|fold|rep|repeat|trial)?[ _#-]*[0-9]+([.,]0+)?")
 _SUMS_UP = "sums up other runs, or is of no arm,"
 _FAILED, _UNFINISHED = words_in("failed killed crashed"), words_in("running scheduled pending preempted")
@@ -119,7 +120,8 @@ def _drop_summaries(sheet: Sheet, column: int | None) -> int:
     words = {label: words_in(label) for label in set(labels)}
     are_numbered = 2 * sum(bool(_NUMBERED.fullmatch(label)) for label in words) >= len(words)
     count = sheet.drop(
-        words[label] & _SUMMARIES and (are_numbered or words[label] <= _SUMMARIES) for label in labels
+        own & _OR_IN_SUMMARIES if are_numbered else own & _SUMMARIES and own <= _OR_IN_SUMMARIES
+        for own in (words[label] for label in labels)
     )
     for line, label in zip(sheet.rows, sheet.labels(column), strict=True):
         if are_numbered and numbers.is_text(label) and not re.search("[0-9]", label):

@@ -153,8 +153,8 @@ def test_only_a_run_that_finished_has_a_score(read, row, more):
 def test_an_unknown_word_among_numbered_rows_is_refused_and_a_summary_among_named_ones_is_left_out(read):
     with pytest.raises(InputError, match="line 4 is labelled 'mittelwert', among numbered rows"):
         read("Lauf;a;b\n1;0,9;0,7\n2;0,8;0,6\nMittelwert;0,85;0,65")
-    table = read("seed,a,b\ncifar10,0.9,0.7\ncifar100,0.8,0.6\nmax cut,0.7,0.5\nAverage,0.8,0.6")
-    assert table.scores["a"] == {"cifar10": 0.9, "cifar100": 0.8, "max cut": 0.7}
+    table = read("seed,a,b\ncifar10,0.9,0.7\ncifar100,0.8,0.6\nmax cut,0.7,0.5\ndev,0.6,0.4\nStd dev,0.8,0.6")
+    assert table.scores["a"] == {"cifar10": 0.9, "cifar100": 0.8, "max cut": 0.7, "dev": 0.6}
     assert "left out (1 in all)" in table.warnings[0]
 
 
