@@ -96,12 +96,13 @@ class Command:
             raise ChildProcessError(f"the command ended with status {status} ({last_line}; see {errors})")
         if stored.exists():
             return json.loads(stored.read_bytes())
-        for line in _last_lines(output, start):
+        lines = _last_lines(output, start)
+        for line in lines:
             with suppress(ValueError, RecursionError):
                 return json.loads(line) if line.startswith("{") else float(line)
             if line.startswith("{") and self.metric in line:  # or an earlier epoch's line would be scored
                 raise ChildProcessError(f"the command printed {line[:80]}, which is not JSON; use json.dumps")
-        last_line = next(iter(_last_lines(output, start)), "")[-80:]
+        last_line = lines[0][-80:] if lines else ""
         raise ChildProcessError(
             f"the command wrote no scores.json, and no line of {output} is a number or a JSON object (the "
             f"last is {last_line!r}; print the score alone on its line)"
