@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 
 from jaxgate._types import Json
 from jaxgate.errors import InputError
@@ -33,6 +34,8 @@ _SUMMARIES = words_in(
     "min minimum max maximum total sum count"
 )
 _OR_IN_SUMMARIES = _SUMMARIES | words_in("standard dev var se err error ci")  # alone, these may be names
+_DIFFERENCES = words_in("diff difference delta gain gap improvement change ratio")
+_OR_IN_DIFFERENCES = _DIFFERENCES | words_in("abs absolute rel relative in pp pts points acc accuracy score")
 _NUMBERED = re.compile(r"(run|seed|fold|rep|repeat|trial)?[ _#-]*[0-9]+([.,]0+)?")
 _SUMS_UP = "sums up other runs, or is of no arm,"
 _FAILED, _UNFINISHED = words_in("failed killed crashed"), words_in("running scheduled pending preempted")
@@ -159,6 +162,19 @@ def _keep_ended_runs(sheet: Sheet, asked: Columns, arm: int) -> list[str]:
     return _left_out(dropped)
 
 
+def _refuse_differences(arms: list[str], baselines: set[str]) -> None:
+    """A column such as "Gain (%)" or "new - old" would be judged as an arm that scores about zero."""
+    pairs = (pair for arm in arms for name in baselines for pair in permutations((arm, name)))
+    formulas = {name_key("-".join(pair)).replace(" ", "") for pair in pairs}
+    for title in (arm for arm in arms if arm not in baselines):
+        words = words_in(re.sub("[\N{GREEK CAPITAL LETTER DELTA}\N{INCREMENT}]", " delta ", title))
+        parts = re.split("[()]", name_key(title).replace("\N{MINUS SIGN}", "-").replace(" ", ""))
+        if formulas.intersection(parts) or (words & _DIFFERENCES and words <= _OR_IN_DIFFERENCES):
+            raise InputError(
+                f"the column {title!r} seems to compare arms. Delete it, or if it is an arm, rename it"
+            )
+
+
 def _by_column(sheet: Sheet, asked: Columns) -> Scores:
     """Turns a table with a column for each arm into one with a row for each run. Its rows are the pairs."""
     if asked.guards:
@@ -187,6 +203,7 @@ def _by_column(sheet: Sheet, asked: Columns) -> Scores:
         [index for index in others if index not in labels],
         [i for i in (seed, task, *labels) if i is not None],
     )
+    _refuse_differences([sheet.titles[index] for index in arms], named)
     if len(arms) * len(sheet.rows) > MAX_SCORES:
         raise InputError(f"it has over {MAX_SCORES:,} scores")
     rows: list[tuple[int, list[str]]] = []

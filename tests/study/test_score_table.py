@@ -158,6 +158,17 @@ def test_an_unknown_word_among_numbered_rows_is_refused_and_a_summary_among_name
     assert "left out (1 in all)" in table.warnings[0]
 
 
+@pytest.mark.parametrize("title", ["Diff", "Gain (%)", "Δ acc", "b - a", "A\N{MINUS SIGN}B", "d (b-a)"])
+def test_a_column_of_differences_is_not_judged_as_an_arm(read, title):
+    with pytest.raises(InputError, match="seems to compare arms"):
+        read(f"seed,a,b,{title}\n1,0.9,0.7,-0.2\n2,0.8,0.7,-0.1")
+
+
+@pytest.mark.parametrize("title", ["diff_attention", "DeltaNet", "b-c", "se-a", "门"])
+def test_an_arm_whose_name_only_resembles_a_difference_is_read(read, title):
+    assert title in read(f"seed,a,b,c,{title}\n1,0.9,0.7,0.6,0.5\n2,0.8,0.7,0.5,0.6").scores
+
+
 def test_a_word_in_an_arms_first_row_is_named_with_its_column(read):
     with pytest.raises(InputError, match="in the column 'c', line 2: the score 'crashed'"):
         read("seed,a,b,c\n1,0.9,0.7,crashed\n2,0.8,0.6,0.5\n3,0.8,0.6,0.5")
