@@ -175,6 +175,8 @@ def unmet(results: StudyResults, requirement: str) -> list[str]:
     """Why "better" or "no-worse" is not shown for every candidate against its baselines, with every guard."""
     rows = [row for row in results["comparisons"] if row["kind"] == "baseline"]
     reasons, margin = [] if rows else ["There is no candidate."], results["margin"]
+    if results["exploratory"]:  # or a margin that was widened afterwards would open the gate
+        reasons.append("The result is exploratory.")
     for row in rows:
         worst = row["low"] if results["protocol"]["direction"] == "maximize" else row["high"] and -row["high"]
         no_worse = row["verdict"] != "worse" and margin and worst is not None and worst > -margin

@@ -181,6 +181,13 @@ def test_the_gate(cli, flags, status):
     assert [path.name for path in Path().iterdir()] == ["scores.csv"]
 
 
+def test_a_margin_that_is_widened_afterwards_does_not_open_the_gate(cli):
+    judged(ROWS, "--margin", "1e-6")
+    command = "judge scores.csv --baseline old --margin 0.02 --require no-worse --out"
+    cli(*command.split(), "out", status=3)
+    cli(*command.split(), "planned", status=0)
+
+
 IN_PERCENT = [(arm, seed, f"{100 * score:.3f}%") for arm, seed, score in ROWS]
 
 
