@@ -10,12 +10,13 @@ from jaxgate.cli._stored import add_run_arguments
 from jaxgate.config.files import load_document
 from jaxgate.config.tables import Table
 from jaxgate.data import Split
+from jaxgate.data.images import Resizing
 from jaxgate.data.notes import counted
 from jaxgate.devices import runtime
 from jaxgate.errors import InputError
 from jaxgate.runs import StoredRun, open_run
 
-_PREPROCESSING_KEYS = {"mean", "std", "image_size", "channels", "crop_fraction", "interpolation", "stretch"}
+_PREPROCESSING_KEYS = {"mean", "std", "image_size", "channels", *Resizing._fields}
 _NOT_SCORED = {
     "accuracy": None,
     "loss": None,

@@ -15,6 +15,7 @@ from jaxgate.config import Config, DataConfig, load_config
 from jaxgate.config.tables import Overrides, Table, flatten
 from jaxgate.config.validation import validate
 from jaxgate.data import Preprocessing
+from jaxgate.data.images import Resizing
 from jaxgate.errors import InputError
 from jaxgate.interop.checkpoint_files import read_checkpoint
 from jaxgate.interop.conversion import Converted, convert, with_two_logits
@@ -32,7 +33,7 @@ from jaxgate.runs.stored_run import StoredRun, open_run
 NO_HEAD = "(no head: fine-tune this network)"
 """The only class of a network that came without a classifier. It is what `predict` then prints."""
 
-_DATA_KEYS = ("mean", "std", "image_size", "crop_fraction", "interpolation", "stretch")
+_DATA_KEYS = ("mean", "std", "image_size", *Resizing._fields)
 _SETTABLE = ("model.alpha", "model.num_heads", *(f"data.{key}" for key in _DATA_KEYS))
 _IMAGENET_MOMENTS = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
