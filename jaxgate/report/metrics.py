@@ -97,15 +97,20 @@ class Units:
 
     def score(self, value: float | None) -> str:
         """A score or a spread, with no unit. None is "-"."""
-        return self._write(value, sign="")
+        return self._write(value, sign="z")  # "z" drops the minus from a rounded zero
 
     def difference(self, value: float | None) -> str:
         """A difference, with its sign and no unit. None is "-"."""
-        return self._write(value, sign="+")
+        return self._write(value, sign="+z")
 
     def interval(self, low: float | None, high: float | None) -> str:
-        """Such as "-0.10 to +0.25", or "-" where there is none."""
-        return "-" if low is None else f"{self.difference(low)} to {self.difference(high)}"
+        """Such as "-0.10 to +0.25", or "-" where there is none.
+
+        An end that rounds to zero keeps its sign, because the verdict turns on it.
+        """
+        if low is None:
+            return "-"
+        return " to ".join(self._write(end, sign="+" if end else "+z") for end in (low, high))
 
     def margin(self, value: float | None) -> str:
         """A margin as it was set, with "points" after it for an accuracy."""
@@ -120,5 +125,5 @@ class Units:
         shown = self.scale * value
         if self.decimals > _MOST_DECIMALS or abs(shown) >= _LARGEST_IN_FULL:
             digits_to_the_resolution = self.decimals + math.floor(math.log10(abs(shown) or 1)) + 1
-            return f"{shown:{sign}z.{min(max(digits_to_the_resolution, 2), 12)}g}"
-        return f"{shown:{sign}z.{self.decimals}f}"  # "z" drops the minus from a rounded zero
+            return f"{shown:{sign}.{min(max(digits_to_the_resolution, 2), 12)}g}"
+        return f"{shown:{sign}.{self.decimals}f}"
