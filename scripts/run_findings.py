@@ -29,6 +29,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxgate.report.metrics import Units
+
 ROOT = Path(__file__).parents[1]
 FINDINGS, PAGE = ROOT / "findings", ROOT / "docs" / "findings.md"
 IN_ORDER = ("attention_cifar10", "iebn_cifar100", "quotient_cifar10", "quotient_cifar100")
@@ -36,6 +38,7 @@ RESULTS = "arms/**/records/[0-9]*.json"
 # Each needs those after it. They are read in this order and written in reverse, so a copy is always whole.
 RECORDS = ("study.json", "config.json", RESULTS, "arms/*/final*/run.json", "arms/*/tuning/*/run.json")
 SECONDS_BETWEEN_COPIES = 60
+POINTS = Units.for_metric("accuracy", shares=True, resolution=0.005)
 
 
 def git(*words: str | Path) -> str:
@@ -145,13 +148,8 @@ def state_of(kept: Path, results: dict | None) -> str:
     return state + ", and exploratory" * results["exploratory"]
 
 
-def figure(share: float | None, form: str = ".2f") -> str:
-    return "-" if share is None else format(100 * share, form)
-
-
-def interval(row: dict, prefix: str = "", form: str = "+.2f") -> str:
-    low, high = row[f"{prefix}low"], row[f"{prefix}high"]
-    return "-" if low is None or high is None else f"{figure(low, form)} to {figure(high, form)}"
+def interval(row: dict, prefix: str = "") -> str:
+    return POINTS.interval(row[f"{prefix}low"], row[f"{prefix}high"])
 
 
 def table(header: list[str], rows: list[list[object]]) -> str:
@@ -165,7 +163,7 @@ def tables_of(results: dict) -> list[str]:
         [
             f"`{each['candidate']}` against `{each['reference']}`",
             each["seeds"],
-            f"{figure(each['mean'], '+.2f')} ({interval(each)})",
+            f"{POINTS.difference(each['mean'])} ({interval(each)})",
             interval(each, "images_"),
             each["verdict"].capitalize() + " so far" * (not each["finished"]),
         ]
@@ -174,8 +172,8 @@ def tables_of(results: dict) -> list[str]:
     arms = [
         [
             f"`{arm['name']}`",
-            figure(arm["mean"]),
-            figure(arm["spread"]),
+            POINTS.score(arm["mean"]),
+            POINTS.score(arm["spread"]),
             f"{arm['seeds_run']}" + f", of which {len(arm['diverged'])} failed" * bool(arm["diverged"]),
             f"{arm['chosen']['optimizer.learning_rate']:.3g}",
         ]
@@ -183,11 +181,13 @@ def tables_of(results: dict) -> list[str]:
     ]
     noise: dict[tuple[str, int], list[str]] = {}
     for row in (row for arm in results["arms"] for row in arm["noise"]):
-        cell = f"{figure(row['mean'])} ({interval(row, form='.2f')})"
+        cell = "{} ({} to {})".format(*(POINTS.score(row[key]) for key in ("mean", "low", "high")))
         noise.setdefault((row["metric"].capitalize(), row["batch_size"]), []).append(cell)
     measured = [f"`{arm['name']}`" for arm in results["arms"] if arm["noise"]]
     tables = [
-        table(["Comparison", "Seeds", "Difference (interval)", "With other images", "Verdict"], comparisons),
+        table(
+            ["Comparison", "Seeds", "Difference (interval)", "Over test images too", "Verdict"], comparisons
+        ),
         table(["Arm", "Test accuracy", "sd", "Seeds", "Learning rate"], arms),
     ]
     if noise:

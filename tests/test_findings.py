@@ -9,10 +9,10 @@ import pytest
 
 from jaxgate.study import load_study
 from scripts import run_findings
-from scripts.run_findings import FINDINGS, IN_ORDER, PAGE, ROOT, figure, interval, refreshed, report_of
+from scripts.run_findings import FINDINGS, IN_ORDER, PAGE, ROOT, interval, refreshed, report_of
 from tests.helpers import pixels, write_folders
 
-INTERVAL = r"[+-]\d+\.\d\d\s+to\s+[+-]\d+\.\d\d"
+INTERVAL = r"[+-]\d+\.\d+\s+to\s+[+-]\d+\.\d+"
 TINY_STUDY = """
 seeds = 2
 max_seeds = 4
@@ -45,7 +45,7 @@ def test_the_figures_in_prose_are_those_of_the_reports(reports):
     rows = [row for each in results for row in each["comparisons"]]
     intervals = {interval(row, prefix) for row in rows for prefix in ("", "images_")}
     means = [arm["mean"] for each in results for arm in each["arms"]]
-    accuracies = {figure(mean, f".{digits}f") for mean in means for digits in (0, 1, 2)}
+    accuracies = {f"{100 * mean:.{digits}f}" for mean in means for digits in (0, 1, 2)}
     paragraphs = re.split(r"\n\n|\n- ", (ROOT / "README.md").read_text(encoding="utf-8"))
     readme = " ".join(each for each in paragraphs if "docs/findings.md" in each and not each.startswith("|"))
     assert re.search(INTERVAL, readme), "the README quotes no finding beside its link to the page"

@@ -97,20 +97,20 @@ class Units:
 
     def score(self, value: float | None) -> str:
         """A score or a spread, with no unit. None is "-"."""
-        return self._write(value, sign="z")  # "z" drops the minus from a rounded zero
+        return self._write(value, sign="")
 
     def difference(self, value: float | None) -> str:
         """A difference, with its sign and no unit. None is "-"."""
-        return self._write(value, sign="+z")
+        return self._write(value, sign="+")
+
+    def end(self, value: float | None, sign: str = "+") -> str:
+        """An interval's end. It is never rounded to zero, because a verdict turns on its side of zero."""
+        written = self._write(value, sign)
+        return f"{self.scale * value:{sign}.1g}" if value and not float(written) else written
 
     def interval(self, low: float | None, high: float | None) -> str:
-        """Such as "-0.10 to +0.25", or "-" where there is none.
-
-        An end that rounds to zero keeps its sign, because the verdict turns on it.
-        """
-        if low is None:
-            return "-"
-        return " to ".join(self._write(end, sign="+" if end else "+z") for end in (low, high))
+        """Such as "-0.10 to +0.25", or "-" where there is none."""
+        return "-" if low is None else f"{self.end(low)} to {self.end(high)}"
 
     def margin(self, value: float | None) -> str:
         """A margin as it was set, with "points" after it for an accuracy."""
@@ -125,5 +125,5 @@ class Units:
         shown = self.scale * value
         if self.decimals > _MOST_DECIMALS or abs(shown) >= _LARGEST_IN_FULL:
             digits_to_the_resolution = self.decimals + math.floor(math.log10(abs(shown) or 1)) + 1
-            return f"{shown:{sign}.{min(max(digits_to_the_resolution, 2), 12)}g}"
-        return f"{shown:{sign}.{self.decimals}f}"
+            return f"{shown:{sign}z.{min(max(digits_to_the_resolution, 2), 12)}g}"
+        return f"{shown:{sign}z.{self.decimals}f}"  # "z" drops the minus from a rounded zero

@@ -191,7 +191,8 @@ def looks(results: StudyResults) -> Table:
         if len(results["protocol"]["looks"]) > 1
     ]
     header = (*_PAIR, "seeds", "interval", "points" if units.percent else "difference")
-    return Table("Intervals at each look", header, rows)
+    rivals_ran = any(rival["scores"] for arm in results["arms"] for rival in arm["rivals"])
+    return Table("Intervals at each look" + ", given the rivals' later runs too" * rivals_ran, header, rows)
 
 
 def cost(results: StudyResults) -> Table:

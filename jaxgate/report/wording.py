@@ -164,12 +164,13 @@ def size_sentence(row: ComparisonResult, units: Units) -> str:
     low, high, unit = row["low"], row["high"], " points" if units.percent else ""
     if low is None or high is None:
         return ""
+    first, second = (units.end(abs(end), sign="") for end in (low, high))
     if low > 0:
-        size = f"{units.score(low)} to {units.score(high)}{unit} higher"
+        size = f"{first} to {second}{unit} higher"
     elif high < 0:
-        size = f"{units.score(-high)} to {units.score(-low)}{unit} lower"
+        size = f"{second} to {first}{unit} lower"
     else:
-        size = f"between {units.score(-low)}{unit} lower and {units.score(high)}{unit} higher"
+        size = f"between {first}{unit} lower and {second}{unit} higher"
     return f"After {row['seeds']} seeds, the interval puts its {units.name} {size}."
 
 
@@ -217,8 +218,9 @@ def coverage(results: StudyResults) -> str:
         )
     return (
         "The intervals are for the difference between the arms at their best settings, among those tried. "
-        "They cover the variation between seeds and the luck of tuning, on this test data. To be better, "
-        "an arm's chosen setting must beat every setting of the other arm that tuning could not rule out."
+        "They cover the variation between seeds and the luck of tuning, on this test data. Each end allows "
+        "for the settings that tuning could not rule out, so the mean need not lie midway. The winning "
+        "arm's chosen setting must beat all such settings of the other arm."
     )
 
 

@@ -251,7 +251,11 @@ def test_units(metric, shares, resolution, value, written):
 
 @pytest.mark.parametrize(
     ("low", "high", "written"),
-    [(-0.0143, -1e-5, "-1.43 to -0.00"), (-1e-5, 0.0143, "-0.00 to +1.43"), (-0.0, 1e-5, "+0.00 to +0.00")],
+    [
+        (-0.0143, -1e-5, "-1.43 to -0.001"),
+        (-4e-5, 0.0143, "-0.004 to +1.43"),
+        (-0.0, 1e-5, "+0.00 to +0.001"),
+    ],
 )
 def test_an_interval_shows_which_side_of_zero_it_ends_on(low, high, written):
     assert Units.for_metric("accuracy", True, 0.005).interval(low, high) == written
